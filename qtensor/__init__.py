@@ -1,0 +1,24 @@
+"""INT8 weights and activations for diffusion transformers."""
+
+from qtensor import backends, handlers, ops
+from qtensor.backends import set_scratch_limit, use_backend
+from qtensor.dispatch import no_fallback
+from qtensor.layouts import BlockWiseINT8, ConvRot, Layout, TensorWiseINT8
+from qtensor.quantize import dequantize_, quantize_
+from qtensor.tensor import QuantizedTensor
+
+__all__ = [
+    "BlockWiseINT8",
+    "ConvRot",
+    "Layout",
+    "QuantizedTensor",
+    "TensorWiseINT8",
+    "backends",
+    "dequantize_",
+    "handlers",
+    "no_fallback",
+    "ops",
+    "quantize_",
+    "set_scratch_limit",
+    "use_backend",
+]

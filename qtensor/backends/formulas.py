@@ -1,0 +1,72 @@
+"""The prologue, the rotation and the rounding in plain PyTorch. These define what the kernels compute."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qtensor.backends.operands import MIN_SCALE, Part, Prologue
+
+
+def _situ(hidden: Tensor, gate: Tensor) -> Tensor:
+    return 4 * torch.tanh(gate / 4) * torch.sigmoid(gate) * 25 * torch.tanh(hidden / 25)
+
+
+ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
+    "none": lambda x: x,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
+    "swiglu": lambda gate, up: F.silu(gate) * up,
+    "geglu": lambda hidden, gate: hidden * F.gelu(gate),
+    "situ": _situ,
+}
+
+
+def _activate(part: Part, eps: float) -> Tensor:
+    x = part.x.float()
+    if part.act == "layer_norm":
+        return F.layer_norm(x, x.shape[-1:], eps=eps)
+    if part.act == "rms_norm":
+        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+    return ACTIVATIONS[part.act](x) if part.y is None else ACTIVATIONS[part.act](x, part.y.float())
+
+
+def activate(prologue: Prologue) -> Tensor:
+    """The prologue's value, in fp32. Differentiable, and its operands may broadcast."""
+    parts = [_activate(part, prologue.eps) for part in prologue.parts]
+    x = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+    if prologue.weight is not None:
+        x = x * prologue.weight
+    if prologue.scale is not None:
+        x = x * (1 + prologue.scale.float())
+    return x if prologue.shift is None else x + prologue.shift
+
+
+def rotate(x: Tensor, group_size: int) -> Tensor:
+    """Multiply each run of `group_size` columns of fp32 `x` by H, which is its own inverse.
+
+    H is a Kronecker power of H4 = (1 − 2 · anti-identity) / 2, applied two factors at a time.
+    """
+    if group_size == 1:
+        return x
+    # A lowered float32 matmul precision would change the codes; float64 ignores that setting.
+    library = {"cuda": torch.backends.cuda, "cpu": torch.backends.mkldnn}.get(x.device.type)
+    lowered = library is not None and library.matmul.fp32_precision not in ("none", "ieee")
+    y = x.double() if lowered else x
+    h4 = 0.5 - torch.eye(4, dtype=y.dtype, device=x.device).flip(0)
+    h16 = torch.kron(h4, h4)
+    done = 1
+    while done < group_size:
+        h = h16 if group_size // done >= 16 else h4
+        y = y.reshape(-1, len(h)) @ h if done == 1 else h @ y.reshape(-1, len(h), done)
+        done *= len(h)
+    return y.view(x.shape).float()
+
+
+def absmax_scale(x: Tensor) -> Tensor:
+    """The scale that maps the largest magnitude along the last axis to 127. NaN and Inf carry over."""
+    largest = torch.maximum(x.amax(-1, keepdim=True), -x.amin(-1, keepdim=True))
+    return (largest / 127).clamp_(min=MIN_SCALE)

@@ -1,0 +1,85 @@
+"""Matrix products with a quantized weight, routed to the linear op."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qtensor import ops
+from qtensor.dispatch import implements
+from qtensor.layouts import Layout
+from qtensor.layouts.helpers import compute_dtype
+from qtensor.tensor import QuantizedTensor
+
+aten = torch.ops.aten
+
+
+def _takes(x: Any, weight: Any, addend: Any = None) -> bool:
+    """Whether the op computes `x · weightᵀ + addend`. If not, the fallback does, or raises as for floats."""
+    if not isinstance(weight, QuantizedTensor) or not weight.is_linear_weight() or weight.shape[1] == 0:
+        return False
+    if weight.requires_grad and torch.is_grad_enabled():
+        return False
+    dtype = compute_dtype(weight)
+    for operand in (x,) if addend is None else (x, addend):
+        if not isinstance(operand, Tensor) or isinstance(operand, QuantizedTensor):
+            return False
+        if operand.layout != torch.strided or operand.is_nested or compute_dtype(operand) != dtype:
+            return False
+    return dtype in ops.DTYPES and x.dim() > 0
+
+
+@implements(F.linear, aten.linear.default)
+def linear(input: Any, weight: Any, bias: Any = None) -> Any:
+    if not _takes(input, weight, bias) or (bias is not None and bias.shape != weight.shape[:1]):
+        return NotImplemented
+    return Layout.linear_input_act(weight, input, bias)
+
+
+def _transpose(w: Any) -> Any:
+    return w.t() if isinstance(w, QuantizedTensor) and w.transposed else None
+
+
+@implements(torch.matmul, Tensor.matmul, Tensor.__matmul__, aten.matmul.default)
+def matmul(input: Any, other: Any, **options: Any) -> Any:
+    if options:
+        return NotImplemented
+    if _takes(input, weight := _transpose(other)):
+        return Layout.linear_input_act(weight, input)
+    if _takes(other, input):
+        if other.dim() == 1:
+            return Layout.linear_input_act(input, other)
+        return Layout.linear_input_act(input, other.mT).mT.contiguous()
+    return NotImplemented
+
+
+@implements(aten.mm.default)
+def mm(a: Tensor, b: Tensor) -> Any:
+    return matmul(a, b) if a.dim() == b.dim() == 2 else NotImplemented
+
+
+@implements(aten.mv.default)
+def mv(a: Tensor, b: Tensor) -> Any:
+    return matmul(a, b) if (a.dim(), b.dim()) == (2, 1) else NotImplemented
+
+
+@implements(aten.addmm.default)
+def addmm(addend: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Any:
+    if a.dim() != 2 or b.dim() != 2 or alpha == 0:
+        return NotImplemented
+    shape = a.shape[0], b.shape[1]
+    if _takes(a, weight := _transpose(b), addend):
+        if beta == alpha == 1 and addend.shape == shape[1:]:
+            return Layout.linear_input_act(weight, a, addend)
+        return _scaled_sum(weight, a, addend.expand(shape), beta, alpha)
+    if _takes(b, a, addend):
+        return _scaled_sum(a, b.t(), addend.expand(shape).t(), beta, alpha).t().contiguous()
+    return NotImplemented
+
+
+def _scaled_sum(weight: Any, x: Tensor, addend: Tensor, beta: float, alpha: float) -> Tensor:
+    if beta != 1:
+        addend = addend * beta if beta else addend.new_zeros(())  # beta = 0 ignores NaN in the addend
+    scale = None if alpha == 1 else x.new_full((), alpha, dtype=torch.float32)
+    return Layout.linear_residual(weight, x, None, addend, scale)

@@ -1,0 +1,192 @@
+"""The fused helpers. Every layout inherits them, and they follow the layout of the weight they are given."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from qtensor import ops
+from qtensor.backends.operands import GATED, NORMS
+
+
+class Quantized(Protocol):
+    """What the helpers need of a `QuantizedTensor`."""
+
+    qlayout: Any
+
+    def operands(self, bias: Tensor | None = None) -> ops.Weight: ...
+
+
+class PreparedInput(NamedTuple):
+    """An input that is activated, rotated and quantized, for any weight with the same settings."""
+
+    qdata: Tensor
+    scale: Tensor
+    group_size: int
+    activations: str
+    dtype: torch.dtype
+    # The float operands, kept only while a gradient has to reach them.
+    source: ops.Input | None = None
+
+
+def compute_dtype(x: Tensor) -> torch.dtype:
+    """The dtype in which a linear layer takes `x`: autocast's, if that is on."""
+    if torch._C._is_any_autocast_enabled() and x.dtype in ops.DTYPES:
+        kind = x.device.type
+        if kind != "meta" and torch.is_autocast_enabled(kind):
+            return torch.get_autocast_dtype(kind)
+    return x.dtype
+
+
+def _needs_grad(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def _settings(weight: Quantized) -> tuple[int, str]:
+    if not hasattr(weight, "qlayout"):
+        raise TypeError(f"the weight must be a QuantizedTensor, got {type(weight).__name__}")
+    return weight.qlayout.rotation, weight.qlayout.activations
+
+
+def _input(
+    weight: Quantized,
+    x: Tensor,
+    act: str | None,
+    norm_weight: Tensor | None,
+    eps: float,
+    modulate: tuple[Tensor | None, Tensor | None] | None,
+) -> ops.Input:
+    if norm_weight is not None and act not in NORMS:
+        raise ValueError(f"input_act_weight goes with one of {NORMS}, got input_act={act!r}")
+    xs = [x]
+    if act in GATED:
+        if x.shape[-1] % 2:
+            raise ValueError(f"{act} takes two halves, but the input has {x.shape[-1]} columns")
+        xs = list(x.chunk(2, -1))
+    scale, shift = (None, None) if modulate is None else modulate
+    return ops.Input(xs, act or "none", norm_weight, eps, scale, shift, *_settings(weight), compute_dtype(x))
+
+
+def _run(source: ops.Input, linear: ops.Linear, out: Tensor | None = None) -> list[Tensor]:
+    floats = (
+        *source.xs,
+        source.norm_weight,
+        source.mod_scale,
+        source.mod_shift,
+        *linear.weights,
+        *linear[2:],
+    )
+    if _needs_grad(*floats, out):
+        if out is None:
+            return ops.linear_with_grad(*source, *linear)
+        (result,) = ops.linear_with_grad(*source, *linear)
+        if (out.shape, out.dtype) != (result.shape, result.dtype):
+            raise RuntimeError(f"out must be {result.dtype} {result.shape}, got {out.dtype} {out.shape}")
+        return [out.copy_(result)]
+    if out is None:
+        return ops.linear(*source, *linear)
+    ops.linear_out(out, *source, *linear)
+    return [out]
+
+
+class FusedHelpers:
+    """`residual + residual_scale · (linear(act(x) · (1 + scale) + shift) + bias)`, in one op."""
+
+    @staticmethod
+    def linear_input_act(
+        weight: Quantized,
+        x: Tensor,
+        bias: Tensor | None = None,
+        input_act: str | None = None,
+        input_act_weight: Tensor | None = None,
+        input_act_eps: float = 0.0,
+        residual: Tensor | None = None,
+        residual_scale: Tensor | None = None,
+        *,
+        modulate: tuple[Tensor | None, Tensor | None] | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """The whole formula, for `x` (..., K), or (..., 2K) with a gated activation."""
+        source = _input(weight, x, input_act, input_act_weight, input_act_eps, modulate)
+        return _run(source, ops.Linear(None, list(weight.operands(bias)), residual, residual_scale), out)[0]
+
+    @staticmethod
+    def linear_residual(
+        weight: Quantized,
+        x: Tensor,
+        bias: Tensor | None,
+        residual: Tensor,
+        residual_scale: Tensor | None = None,
+        *,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """`residual + residual_scale · (linear(x) + bias)`, rounded once. `out` may be the residual."""
+        return FusedHelpers.linear_input_act(
+            weight, x, bias, residual=residual, residual_scale=residual_scale, out=out
+        )
+
+    @staticmethod
+    def linear_multi(
+        weights: Sequence[Quantized],
+        x: Tensor,
+        biases: Sequence[Tensor | None] | None = None,
+        input_act: str | None = None,
+        input_act_weight: Tensor | None = None,
+        input_act_eps: float = 0.0,
+        *,
+        modulate: tuple[Tensor | None, Tensor | None] | None = None,
+    ) -> tuple[Tensor, ...]:
+        """One output for each weight. Weights with the same rotation and mode share one quantized input."""
+        biases = [None] * len(weights) if biases is None else biases
+        if len(biases) != len(weights):
+            raise ValueError(f"got {len(biases)} biases for {len(weights)} weights")
+        groups: dict[tuple[int, str], list[int]] = {}
+        for i, weight in enumerate(weights):
+            groups.setdefault(_settings(weight), []).append(i)
+        outputs: dict[int, Tensor] = {}
+        for group in groups.values():
+            source = _input(weights[group[0]], x, input_act, input_act_weight, input_act_eps, modulate)
+            operands = [tensor for i in group for tensor in weights[i].operands(biases[i])]
+            outputs.update(zip(group, _run(source, ops.Linear(None, operands, None, None)), strict=True))
+        return tuple(outputs[i] for i in range(len(weights)))
+
+    @staticmethod
+    def prepare_input(
+        weight: Quantized,
+        x: Tensor,
+        input_act: str | None = None,
+        input_act_weight: Tensor | None = None,
+        input_act_eps: float = 0.0,
+        *,
+        modulate: tuple[Tensor | None, Tensor | None] | None = None,
+    ) -> PreparedInput:
+        """Quantize `x` once, for `linear_prepared`. It may then be freed."""
+        source = _input(weight, x, input_act, input_act_weight, input_act_eps, modulate)
+        tracked = _needs_grad(x, source.norm_weight, source.mod_scale, source.mod_shift)
+        with torch.no_grad():
+            qdata, scale = ops.quantize_rows(*source)
+        return PreparedInput(qdata, scale, *_settings(weight), source.dtype, source if tracked else None)
+
+    @staticmethod
+    def linear_prepared(
+        weight: Quantized,
+        prepared: PreparedInput,
+        bias: Tensor | None = None,
+        residual: Tensor | None = None,
+        residual_scale: Tensor | None = None,
+        *,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """The layer on a prepared input. Rows `weight[a:b]` give exactly those columns of the output."""
+        settings = prepared.group_size, prepared.activations
+        if settings != _settings(weight):
+            raise ValueError(
+                f"the input was prepared for (group size, activations) {settings}, "
+                f"but the weight has {_settings(weight)}"
+            )
+        linear = ops.Linear(None, list(weight.operands(bias)), residual, residual_scale)
+        if prepared.source is not None and torch.is_grad_enabled():
+            return _run(prepared.source, linear, out)[0]
+        source = ops.Input([prepared.qdata], "none", None, 0.0, None, None, *settings, prepared.dtype)
+        return _run(source, linear._replace(x_scale=prepared.scale), out)[0]

@@ -1,0 +1,33 @@
+"""Unrotated codes."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qtensor.backends.formulas import absmax_scale
+from qtensor.layouts.base import Layout
+
+_CHUNK = 2**20  # elements widened to fp32 at a time
+
+
+@dataclass(frozen=True)
+class TensorWiseINT8(Layout):
+    """`W = qdata · scale`, with one scale, or with `per_channel` one for each row."""
+
+    per_channel: bool = False
+
+    @property
+    def group_size(self) -> None:
+        """No rotation, as for a `ConvRot()` that no group fits."""
+
+    def quantize(self, w: Tensor) -> tuple[Tensor, Tensor]:
+        if self.per_channel:
+            return super().quantize(w)
+        values = w.detach().reshape(-1)
+        qdata = torch.empty(w.shape, dtype=torch.int8, device=w.device)
+        extremes = torch.stack(values.aminmax()) if values.numel() else values.new_ones(1)
+        scale = absmax_scale(extremes.float())[0].clone()
+        for codes, chunk in zip(qdata.view(-1).split(_CHUNK), values.split(_CHUNK), strict=True):
+            codes.copy_((chunk.float() / scale).round_())
+        return qdata, scale

@@ -1,0 +1,197 @@
+"""The one road to the kernels: a quantizer with a prologue, then a GEMM with an epilogue."""
+
+from functools import partial
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qtensor.backends import replay, selection
+from qtensor.backends.operands import Backend, Codes, Epilogue, Part, Product, Prologue
+from qtensor.backends.scratch import row_chunks, take
+from qtensor.ops.arguments import (
+    INPUT_SCHEMA,
+    LINEAR_SCHEMA,
+    Input,
+    Linear,
+    Shape,
+    Weight,
+    check_input,
+    check_linear,
+    split,
+)
+from qtensor.ops.library import define
+
+
+def _grid(lead: Shape) -> tuple[int, int]:
+    return (lead[0], prod(lead[1:])) if len(lead) > 1 else (1, prod(lead))
+
+
+def _per_token(operand: Any, lead: Shape, columns: int) -> Any:
+    """An optional operand as (B, T, columns)."""
+    return operand if operand is None else operand.expand(*lead, columns).reshape(*_grid(lead), columns)
+
+
+def _prologue(source: Input, shape: Shape) -> Prologue:
+    lead, K = shape[:-1], shape[-1]
+    parts, eps, *factors = source.prologue()
+    parts = tuple(Part(act, *(_per_token(t, lead, x.shape[-1]) for t in (x, y))) for act, x, y in parts)
+    return Prologue(parts, eps, *(_per_token(factor, lead, K) for factor in factors))
+
+
+def _empty_codes(source: Input, shape: Shape) -> Codes:
+    device = source.xs[0].device
+    qdata, scale = source.code_shapes(shape)
+    return Codes(replay.empty(qdata, source.code_dtype, device), replay.empty(scale, torch.float32, device))
+
+
+def _flat(codes: Codes, lead: Shape) -> Codes:
+    return Codes._make(t.expand(*lead, -1, -1).reshape(-1, *t.shape[-2:]).contiguous() for t in codes)
+
+
+def _quantize_rows(*args: Any) -> list[Tensor]:
+    source = Input._make(args)
+    shape = check_input(source)
+    codes = _empty_codes(source, shape)
+    if prod(shape):
+        prologue, rows = _prologue(source, shape), _flat(codes, shape[:-1])
+        selection.run(codes.qdata.device, lambda backend: backend.quantize(prologue, source.group_size, rows))
+    else:
+        codes.scale.fill_(1)
+    return list(codes)
+
+
+def _quantize_rows_fake(*args: Any) -> list[Tensor]:
+    source = Input._make(args)
+    return list(_empty_codes(source, check_input(source)))
+
+
+def _product(qdata: Tensor, scale: Tensor, *rest: Any) -> Product:
+    return Product(qdata, scale.reshape(1, 1).expand(len(qdata), 1) if scale.numel() == 1 else scale, *rest)
+
+
+def _multiply(
+    source: Input,
+    x: Prologue | Codes,
+    weights: list[Weight],
+    epilogue: Epilogue,
+    outs: list[Tensor],
+    on: Backend,
+) -> None:
+    """One chunk of rows: quantize, project down for the adapters, then multiply."""
+    M, device = len(outs[0]), outs[0].device
+    if isinstance(x, Prologue):
+        prologue, x = x, _empty_codes(source, (M, weights[0].qdata.shape[1]))
+        on.quantize(prologue, source.group_size, x)
+    downs, products = [], []
+    for weight, out in zip(weights, outs, strict=True):
+        adapter: tuple[Tensor, ...] = ()
+        if weight.down is not None and weight.down_scale is not None and weight.up is not None:
+            adapter = replay.empty((M, len(weight.down)), weight.up.dtype, device), weight.up
+            downs.append(_product(weight.down, weight.down_scale, adapter[0]))
+        if len(weight.qdata):
+            products.append(_product(weight.qdata, weight.scale, out, weight.bias, *adapter))
+    if downs:
+        on.gemm(x, downs, Epilogue())
+    on.gemm(x, products, epilogue)
+
+
+def _fill(source: Input, linear: Linear, shape: Shape, outs: list[Tensor]) -> None:
+    """Compute into `outs`, in chunks of rows that keep the quantized input within the scratch limit."""
+    lead, K, device = shape[:-1], shape[-1], outs[0].device
+    if not any(out.numel() for out in outs):
+        return
+    if K == 0:
+        raise ValueError("a quantized linear needs at least one input column, got 0")
+    weights = linear.projections()
+    outs = [out.view(prod(lead), out.shape[-1]) for out in outs]
+    epilogue = Epilogue(
+        *(_per_token(t, lead, outs[0].shape[1]) for t in (linear.residual, linear.residual_scale))
+    )
+    row_bytes = 1 + sum(4 * len(weight.down) for weight in weights if weight.down is not None)
+    x: Prologue | Codes
+    if linear.x_scale is None:
+        x = _prologue(source, shape)
+        qdata, scale = source.code_shapes((K,))
+        row_bytes += prod(qdata) * source.code_dtype.itemsize + prod(scale) * 4
+    else:
+        x = _flat(Codes(source.xs[0], linear.x_scale), lead)
+    chunks = list(row_chunks(*_grid(lead), selection.select(device).chunk_rows(row_bytes)))
+    if len(chunks) > 1:
+        replay.abandon()
+    for grid, rows in chunks:
+        chunk = take(x, grid if isinstance(x, Prologue) else rows)
+        work = partial(_multiply, source, chunk, weights, take(epilogue, grid), [out[rows] for out in outs])
+        selection.run(device, work)
+
+
+def _empty_outputs(source: Input, linear: Linear) -> tuple[Shape, list[Tensor]]:
+    shape, dtype = check_linear(source, linear)
+    device = source.xs[0].device
+    return shape, [replay.empty((*shape[:-1], w.qdata.shape[0]), dtype, device) for w in linear.projections()]
+
+
+def _linear(*args: Any) -> list[Tensor]:
+    source, linear = split(args)
+    shape, outs = _empty_outputs(source, linear)
+    _fill(source, linear, shape, outs)
+    return outs
+
+
+def _check_out(out: Tensor, *args: Any) -> Shape:
+    source, linear = split(args)
+    shape, dtype = check_linear(source, linear)
+    (weight,) = linear.projections()
+    expected = ((*shape[:-1], weight.qdata.shape[0]), dtype, source.xs[0].device)
+    if (got := (tuple(out.shape), out.dtype, out.device)) != expected:
+        raise RuntimeError(f"out must have the shape, dtype and device {expected}, got {got}")
+    return shape
+
+
+@replay.replayed
+def _linear_into(out: Tensor, *args: Any) -> list[Tensor]:
+    _fill(*split(args), _check_out(out, *args), [out])
+    return []
+
+
+def _linear_out(out: Tensor, *args: Any) -> None:
+    source, linear = split(args)
+    read = [*source.xs, source.norm_weight, source.mod_scale, source.mod_shift, *linear.weights]
+    read += [linear.residual_scale, None if _same_view(linear.residual, out) else linear.residual]
+    storage = out.untyped_storage().data_ptr()
+    shared = any(tensor is not None and tensor.untyped_storage().data_ptr() == storage for tensor in read)
+    if shared or not _has_dense_rows(out):
+        _check_out(out, *args)
+        out.copy_(_linear(*args)[0])
+    else:
+        _linear_into(out, *args)
+    torch.autograd.graph.increment_version(out)
+
+
+def _same_view(a: Tensor | None, b: Tensor) -> bool:
+    return a is not None and a.dtype == b.dtype and a.is_set_to(b)
+
+
+def _has_dense_rows(out: Tensor) -> bool:
+    """Whether `out` is a matrix with a row stride, as a range of columns of a contiguous tensor is."""
+    if out.is_contiguous():
+        return True
+    sizes, strides = out.shape, out.stride()
+    nested = all(strides[i] == strides[i + 1] * sizes[i + 1] for i in range(out.dim() - 2))
+    return out.dim() > 1 and strides[-1] == 1 and strides[-2] >= sizes[-1] and nested
+
+
+def _linear_out_fake(*args: Any) -> None:
+    _check_out(*args)
+
+
+quantize_rows = define(
+    f"quantize_rows({INPUT_SCHEMA}) -> Tensor[]", replay.replayed(_quantize_rows), _quantize_rows_fake
+)
+linear = define(
+    f"linear({LINEAR_SCHEMA}) -> Tensor[]",
+    replay.replayed(_linear),
+    lambda *args: _empty_outputs(*split(args))[1],
+)
+linear_out = define(f"linear_out(Tensor(a!) out, {LINEAR_SCHEMA}) -> ()", _linear_out, _linear_out_fake)

@@ -1,0 +1,122 @@
+"""`linear` with gradients for everything but the weights. Rounding counts as the identity.
+
+It is an op of its own because an autograd kernel on `linear` would tax every call that needs none.
+"""
+
+from math import lcm
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from qtensor.backends.formulas import activate
+from qtensor.backends.scratch import scratch_limit
+from qtensor.ops.arguments import LINEAR_SCHEMA, Input, Linear, Weight, split
+from qtensor.ops.forward import linear
+from qtensor.ops.library import LIBRARY, define
+from qtensor.ops.weights import dequantize, dequantize_blocks
+
+
+def _input_gradient(grad: Tensor, qdata: Tensor, scale: Tensor, group_size: int) -> Tensor:
+    """`grad · W`, dequantizing as many columns at a time as the scratch limit allows."""
+    N, K = qdata.shape
+    block = K // scale.shape[1] if scale.dim() == 2 and scale.shape[1] > 1 else 0
+    step = lcm(group_size, block or 1, 16)
+    width = max(scratch_limit() // max(N * grad.itemsize, 1) // step, 1) * step
+    rows = grad.reshape(grad.shape[:-1].numel(), N)
+    out = grad.new_empty(len(rows), K)
+    for k in range(0, K, width):
+        codes = qdata[:, k : k + width]
+        if block:
+            w = dequantize_blocks(codes, scale[:, k // block : (k + width) // block], grad.dtype)
+        else:
+            w = dequantize(codes, scale.reshape(-1, 1), grad.dtype, group_size)
+        torch.mm(rows, w, out=out[:, k : k + width])
+        del w
+    return out.view(*grad.shape[:-1], K)
+
+
+input_gradient = define(
+    "input_gradient(Tensor grad, Tensor qdata, Tensor scale, int group_size) -> Tensor",
+    _input_gradient,
+    lambda grad, qdata, *_: grad.new_empty(*grad.shape[:-1], qdata.shape[1]),
+)
+
+
+def _through_weight(grad: Tensor, weight: Weight, group_size: int) -> Tensor:
+    result = input_gradient(grad, weight.qdata, weight.scale, group_size)
+    if weight.up is None:
+        return result
+    return result + input_gradient(
+        grad @ weight.up.to(grad.dtype), weight.down, weight.down_scale, group_size
+    )
+
+
+def _is_plain(source: Input) -> bool:
+    return source.acts == "none" and all(
+        t is None for t in (source.norm_weight, source.mod_scale, source.mod_shift)
+    )
+
+
+def _through_prologue(source: Input, grad: Tensor) -> Input:
+    """The gradient of each tensor in `source`, in its place."""
+    if _is_plain(source):
+        return source._replace(xs=[grad])
+    leaves, spec = tree_flatten(source)
+    with torch.enable_grad():
+        leaves = [leaf.detach().requires_grad_() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        x = activate(tree_unflatten(leaves, spec).prologue())
+    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    grads = iter(torch.autograd.grad(x, tensors, grad.sum_to_size(x.shape).float()))
+    return tree_unflatten([next(grads) if isinstance(leaf, Tensor) else None for leaf in leaves], spec)
+
+
+class _Linear(torch.autograd.Function):
+    """Takes the op's arguments flattened. Autograd sums and casts each gradient to fit its operand."""
+
+    @staticmethod
+    def forward(ctx: Any, spec: Any, *leaves: Any) -> tuple[Tensor, ...]:
+        source, rest = tree_unflatten(leaves, spec)
+        ctx.spec = spec
+        ctx.settings = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        # Like a float layer with a frozen weight, a plain call keeps no activation.
+        kept = source._replace(xs=[None]) if _is_plain(source) and rest.residual_scale is None else source
+        saved = tree_flatten((kept, rest._replace(residual=None)))[0]
+        ctx.save_for_backward(*(leaf if isinstance(leaf, Tensor) else None for leaf in saved))
+        return tuple(linear(*source, *rest))
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        leaves = [s if t is None else t for t, s in zip(ctx.saved_tensors, ctx.settings, strict=True)]
+        source, rest = tree_unflatten(leaves, ctx.spec)
+        needs_source, needs = tree_unflatten(ctx.needs_input_grad[1:], ctx.spec)
+        grad_residual, grad_scale = grads[0], None
+        if needs.residual_scale:
+            grad_scale = grads[0] * linear(*source, *rest._replace(residual_scale=None))[0]
+        if rest.residual_scale is not None:
+            grads = (grads[0] * rest.residual_scale,)
+        if any(tree_flatten(needs_source)[0]):
+            pairs = zip(grads, rest.projections(), strict=True)
+            first, *others = (_through_weight(g.to(source.dtype), w, source.group_size) for g, w in pairs)
+            source = _through_prologue(source, sum(others, first))
+        biases = [slot for grad in grads for slot in Weight(grad, grad, bias=grad)]
+        result = tree_flatten((source, Linear(None, biases, grad_residual, grad_scale)))[0]
+        return None, *(
+            g if needed else None for g, needed in zip(result, ctx.needs_input_grad[1:], strict=True)
+        )
+
+
+def _linear_with_grad(*args: Any) -> list[Tensor]:
+    source, rest = split(args)
+    frozen = (t for w in rest.projections() for t in (w.scale, w.down_scale, w.up))
+    if any(t is not None and t.requires_grad for t in frozen):
+        raise RuntimeError("a quantized weight is frozen, but its scale or adapter requires a gradient")
+    leaves, spec = tree_flatten((source, rest))
+    return list(_Linear.apply(spec, *leaves))
+
+
+LIBRARY.define(f"linear_with_grad({LINEAR_SCHEMA}) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,))
+LIBRARY.impl("linear_with_grad", _linear_with_grad, "CompositeImplicitAutograd")
+linear_with_grad = torch.ops.qtensor.linear_with_grad.default

@@ -1,0 +1,58 @@
+"""What was done to each layer of a model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from qtensor.layouts import Layout
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    """`layout` is `None` for a float layer. `reason` says why a layer was not simply quantized."""
+
+    name: str
+    shape: tuple[int, ...]
+    layout: Layout | None
+    reason: str
+    bytes_before: int
+    bytes_after: int
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """Prints as a table of layers and a total."""
+
+    layers: tuple[LayerReport, ...]
+
+    @property
+    def bytes_before(self) -> int:
+        return sum(layer.bytes_before for layer in self.layers)
+
+    @property
+    def bytes_after(self) -> int:
+        return sum(layer.bytes_after for layer in self.layers)
+
+    def summary(self) -> str:
+        quantized = sum(layer.layout is not None for layer in self.layers)
+        sizes = f"{format_bytes(self.bytes_before)} -> {format_bytes(self.bytes_after)}"
+        return f"{quantized} of {len(self.layers)} layers are INT8: {sizes}"
+
+    def __repr__(self) -> str:
+        rows = [("layer", "shape", "before", "after", "stored as")]
+        for layer in self.layers:
+            stored = f"{layer.layout or 'float'}" + (f" ({layer.reason})" if layer.reason else "")
+            sizes = format_bytes(layer.bytes_before), format_bytes(layer.bytes_after)
+            rows.append((layer.name, "x".join(map(str, layer.shape)), *sizes, stored))
+        return f"{format_table(rows)}\n{self.summary()}"
+
+
+def format_bytes(count: int) -> str:
+    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count} B"
+
+
+def format_table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
