@@ -1,15 +1,17 @@
 """`QuantizedTensor`: INT8 codes and scales that stand for a float tensor."""
 
 import zlib
+from collections.abc import Callable
+from copy import deepcopy
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from qtensor import ops
-from qtensor.dispatch import FUNCTION_HANDLERS, dispatch
-from qtensor.layouts import ConvRot, Layout, TensorWiseINT8
+from qtensor.dispatch import StandIn
+from qtensor.layouts import BlockWiseINT8, ConvRot, Layout, TensorWiseINT8
 
 # The compiler's disk cache does not see subclass code, so this goes into every tensor's metadata.
 SOURCE_HASH = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))))
@@ -23,7 +25,7 @@ class Adapter(NamedTuple):
     up: Tensor
 
 
-class QuantizedTensor(Tensor):
+class QuantizedTensor(StandIn):
     """An operation on it means what the same operation on `dequantize()` means, or raises.
 
     The layout applies along the last axis. If `transposed`, the tensor is the transpose of such a matrix,
@@ -37,27 +39,33 @@ class QuantizedTensor(Tensor):
     down: Tensor | None
     down_scale: Tensor | None
     up: Tensor | None
+    # A view that shares scales or an adapter with other codes is partial, and is edited through the whole.
+    _partial: bool
+    _whole: "QuantizedTensor | None"
 
     @staticmethod
     def __new__(
         cls: Any,
         qdata: Tensor,
-        scale: Tensor,
-        layout: Layout,
-        dtype: torch.dtype,
+        /,
+        scale: Any = None,
+        layout: Any = None,
+        dtype: Any = None,
         transposed: bool = False,
         adapter: Adapter | None = None,
+        **parameter: Any,
     ) -> "QuantizedTensor":
+        if "requires_grad" in parameter:  # accelerate makes a parameter by calling the class of the old one
+            return nn.Parameter(qdata, parameter["requires_grad"])  # type: ignore[return-value]
+        if parameter or dtype is None:
+            raise TypeError("make a QuantizedTensor with its from_float or from_qdata")
         self = Tensor._make_wrapper_subclass(
-            cls, qdata.shape, strides=qdata.stride(), dtype=dtype, device=qdata.device
+            cls, qdata.shape, qdata.stride(), qdata.storage_offset(), dtype=dtype, device=qdata.device
         )
         self.qdata, self.scale, self.qlayout, self.transposed = qdata, scale, layout, transposed
         self.down, self.down_scale, self.up = adapter or (None, None, None)
-        self._source_hash = SOURCE_HASH
+        self._partial, self._whole, self._source_hash = False, None, SOURCE_HASH
         return self
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        pass
 
     @classmethod
     def from_float(cls, w: Tensor, layout: Layout = ConvRot()) -> "QuantizedTensor":
@@ -66,7 +74,7 @@ class QuantizedTensor(Tensor):
         if not w.is_floating_point() or w.dim() == 0:
             raise TypeError(f"expected a float tensor with at least one axis, got {w.dtype} {tuple(w.shape)}")
         layout = layout.resolve(w.shape[-1])
-        w = w.dequantize() if isinstance(w, QuantizedTensor) else w
+        w = w.dequantize() if isinstance(w, StandIn) else w
         return cls(*layout.quantize(w), layout, w.dtype)
 
     @classmethod
@@ -86,7 +94,10 @@ class QuantizedTensor(Tensor):
         shape = layout.shape(qdata, scale)
         if isinstance(layout, TensorWiseINT8) and scale.numel() > 1:
             layout = TensorWiseINT8(per_channel=True, activations=layout.activations)
-        return cls(qdata if shape == qdata.shape else qdata.expand(shape).contiguous(), scale, layout, dtype)
+        if shape != qdata.shape or 0 in qdata.stride():
+            qdata = qdata.expand(shape).contiguous()
+        # The parts of a fused weight come with the same single scale, which an edit to one would change.
+        return cls(qdata, scale.clone() if scale.numel() == 1 else scale, layout, dtype)
 
     @property
     def adapter(self) -> Adapter | None:
@@ -97,21 +108,37 @@ class QuantizedTensor(Tensor):
     @property
     def nbytes(self) -> int:  # type: ignore[override]
         """The bytes really stored."""
-        return sum(getattr(self, name).nbytes for name in self.__tensor_flatten__()[0])
+        return sum(tensor.nbytes for tensor in self.inner())
 
-    def dequantize(self) -> Tensor:
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The float tensor that this stands for."""
+        dtype = dtype or self.dtype
         qdata, scale = (self.qdata.t(), self.scale.t()) if self.transposed else (self.qdata, self.scale)
-        if adapter := self.adapter:
-            down = ops.dequantize(adapter.down, adapter.down_scale, torch.float32, self.qlayout.rotation)
-            w = (
-                self.qlayout.dequantize(qdata, scale, torch.float32)
-                .addmm_(adapter.up.float(), down)
-                .to(self.dtype)
-            )
+        if self.up is None:
+            w = self.qlayout.dequantize(qdata, scale, dtype)
         else:
-            w = self.qlayout.dequantize(qdata, scale, self.dtype)
-        return w.t() if self.transposed else w
+            w = (self.qlayout.dequantize(qdata, scale, torch.float32) + self.adapter_term()).to(dtype)
+        if self.transposed:
+            return w.t().contiguous() if self.qdata.is_contiguous() else w.t()
+        return w
+
+    def adapter_term(self) -> Tensor:
+        """What the adapter adds to the codes, in fp32 and not transposed."""
+        assert self.down is not None and self.down_scale is not None and self.up is not None
+        down = ops.dequantize(self.down, self.down_scale, torch.float32, self.qlayout.rotation)
+        # `out` keeps autocast from narrowing the product.
+        rows = self.up.float().reshape(-1, len(down))
+        return torch.mm(rows, down, out=down.new_empty(0)).view(*self.up.shape[:-1], down.shape[1])
+
+    def with_inner(self, change: Callable[[Tensor], Tensor]) -> "QuantizedTensor":
+        """A tensor like this one, made of `change` of each inner tensor."""
+        adapter = self.adapter and Adapter._make(map(change, self.adapter))
+        inner = change(self.qdata), change(self.scale)
+        return QuantizedTensor(*inner, self.qlayout, self.dtype, self.transposed, adapter)
+
+    def inner(self) -> list[Tensor]:
+        """The plain tensors that this is made of."""
+        return [self.qdata, self.scale, *(self.adapter or ())]
 
     def is_linear_weight(self) -> bool:
         """Whether the GEMM takes this as the (N, K) weight of a linear layer."""
@@ -129,41 +156,55 @@ class QuantizedTensor(Tensor):
         """`Layout.linear_input_act` with this weight."""
         return Layout.linear_input_act(self, x, *args, **kwargs)
 
-    def __repr__(self) -> str:  # type: ignore[override]
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         notes = (", transposed" if self.transposed else "") + (", with an adapter" if self.adapter else "")
         return f"QuantizedTensor({tuple(self.shape)}, {self.dtype}, {self.device}, {self.qlayout}{notes})"
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         names = ["qdata", "scale"] if self.up is None else ["qdata", "scale", *Adapter._fields]
-        return names, (self.qlayout, self.dtype, self.transposed, SOURCE_HASH)
+        return names, (self.qlayout, self.dtype, self.transposed, self._partial, SOURCE_HASH)
 
     def _stable_hash_for_caching(self) -> str:
-        names, context = self.__tensor_flatten__()
-        parts = [getattr(self, name) for name in names]
-        described = [(t.shape, t.stride(), t.storage_offset(), t.dtype, t.device) for t in parts]
-        return repr((context, self.requires_grad, described))
+        described = [(t.shape, t.stride(), t.storage_offset(), t.dtype, t.device) for t in self.inner()]
+        return repr((self.__tensor_flatten__()[1], self.requires_grad, described))
 
     @staticmethod
     def __tensor_unflatten__(
         inner: dict[str, Tensor], context: tuple[Any, ...], outer_size: Any, outer_stride: Any
     ) -> "QuantizedTensor":
         adapter = Adapter._make(inner[name] for name in Adapter._fields) if "up" in inner else None
-        layout, dtype, transposed, _ = context
-        return QuantizedTensor(inner["qdata"], inner["scale"], layout, dtype, transposed, adapter)
+        layout, dtype, transposed, partial, _ = context
+        w = QuantizedTensor(inner["qdata"], inner["scale"], layout, dtype, transposed, adapter)
+        w._partial = partial
+        return w
 
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        with torch._C.DisableTorchFunctionSubclass():
-            if func in FUNCTION_HANDLERS:
-                result = FUNCTION_HANDLERS[func](*args, **kwargs)
-                if result is not NotImplemented:
-                    return result
-            return func(*args, **kwargs)
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        w = self.with_inner(Tensor.clone) if self._partial else self
+        extras = {name: value for name, value in vars(self).items() if name not in FIELDS}
+        return _rebuild, (w.inner(), w.qlayout, w.dtype, w.transposed, self.requires_grad, extras)
 
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return dispatch(cls, func, args, kwargs or {})
+    def __deepcopy__(self, memo: dict[int, Any]) -> "QuantizedTensor":
+        return _rebuild(*deepcopy(self.__reduce_ex__(None)[1], memo))
+
+
+FIELDS = (*QuantizedTensor.__annotations__, "_source_hash")
+
+
+def _rebuild(
+    inner: list[Tensor],
+    layout: Layout,
+    dtype: torch.dtype,
+    transposed: bool,
+    requires_grad: bool,
+    extras: dict[str, Any],
+) -> QuantizedTensor:
+    qdata, scale, *adapter = inner
+    w = QuantizedTensor(qdata, scale, layout, dtype, transposed, Adapter._make(adapter) if adapter else None)
+    vars(w).update(extras)
+    return w.requires_grad_(requires_grad)  # type: ignore[return-value]
+
+
+torch.serialization.add_safe_globals([_rebuild, BlockWiseINT8, ConvRot, TensorWiseINT8])
 
 
 def _check_layout(layout: Layout) -> None:

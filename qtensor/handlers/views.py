@@ -1,57 +1,223 @@
-"""Views and copies that keep the codes."""
+"""Views. They share the codes where the layout allows, and are otherwise a `DequantizedView`."""
 
 from collections.abc import Callable
+from functools import wraps
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
-from qtensor.dispatch import implements
+from qtensor.dispatch import check_fallback, dispatch, implements
+from qtensor.lazy import DequantizedView
 from qtensor.tensor import Adapter, QuantizedTensor
 
 aten = torch.ops.aten
 
 
-def _map(w: QuantizedTensor, fn: Callable[[Tensor], Tensor], dtype: torch.dtype) -> QuantizedTensor:
-    adapter = w.adapter and Adapter._make(map(fn, w.adapter))
-    return QuantizedTensor(fn(w.qdata), fn(w.scale), w.qlayout, dtype, w.transposed, adapter)
+def quantized_view(handler: Callable[..., Any]) -> Callable[..., Any]:
+    """Run `handler` on a `QuantizedTensor` only. A view is an inference tensor just if its base is one."""
+
+    @wraps(handler)
+    def run(w: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(w, QuantizedTensor):
+            return NotImplemented
+        with torch.inference_mode(w.is_inference()):
+            return handler(w, *args, **kwargs)
+
+    return run
+
+
+def _view_of(w: QuantizedTensor, view: QuantizedTensor, partial: bool = False) -> QuantizedTensor:
+    """Record what `view` is edited through. `w` itself will not do, since its contents may be swapped."""
+    if w._partial:
+        view._partial, view._whole = True, w._whole
+    elif partial:
+        view._partial, view._whole = True, w.with_inner(lambda t: t)
+    return view
 
 
 @implements(aten.detach.default, aten.alias.default)
-def detach(w: QuantizedTensor) -> Any:
-    with torch.inference_mode(w.is_inference()):
-        return _map(w, Tensor.detach, w.dtype)
-
-
-@implements(aten.clone.default)
-def clone(w: QuantizedTensor, memory_format: Any = None) -> Any:
-    return _map(w, Tensor.clone, w.dtype)
-
-
-@implements(aten._to_copy.default)
-def to_copy(
-    w: QuantizedTensor, dtype: Any = None, device: Any = None, non_blocking: bool = False, **_: Any
-) -> Any:
-    if dtype is not None and not dtype.is_floating_point:
-        return NotImplemented
-    return _map(w, lambda t: t.to(device or w.device, non_blocking=non_blocking, copy=True), dtype or w.dtype)
+@quantized_view
+def alias(w: QuantizedTensor) -> QuantizedTensor:
+    return _view_of(w, w.with_inner(lambda t: t))
 
 
 @implements(aten.t.default)
+@quantized_view
 def t(w: QuantizedTensor) -> Any:
     if w.dim() != 2:
+        return alias(w) if w.dim() < 2 else NotImplemented
+    scale = w.scale[None] if w.scale.dim() == 1 else w.scale
+    return _view_of(
+        w, QuantizedTensor(w.qdata.t(), scale.t(), w.qlayout, w.dtype, not w.transposed, w.adapter)
+    )
+
+
+def map_rows(w: QuantizedTensor, change: Callable[[Tensor], Tensor]) -> QuantizedTensor:
+    """Apply `change`, which leaves the last axis alone, to all that `w` holds for each row."""
+    single = w.scale.numel() == 1 and not _has_row_scales(w)
+    qdata = change(w.qdata)
+    if single:
+        scale = w.scale if w.scale.dim() <= qdata.dim() else w.scale.reshape(())
+    else:
+        scale = change(w.scale.expand(*w.shape[:-1], -1))
+    adapter = w.adapter and w.adapter._replace(up=change(w.adapter.up))
+    return QuantizedTensor(qdata, scale, w.qlayout, w.dtype, False, adapter)
+
+
+def _has_row_scales(w: QuantizedTensor) -> bool:
+    return w.scale.dim() == w.dim() and w.scale.shape[:-1] == w.shape[:-1]
+
+
+def _row_view(w: QuantizedTensor, change: Callable[[Tensor], Tensor]) -> QuantizedTensor:
+    view = map_rows(w, change)
+    if _has_row_scales(w) and w.up is None:
+        return _view_of(w, view)
+    return _view_of(w, view, partial=view.scale is not w.scale or view.numel() != w.numel())
+
+
+def _columns(w: QuantizedTensor, start: int, end: int) -> Any:
+    K, unit = w.shape[-1], w.qlayout.column_unit
+    if start >= end or start % unit or end % unit:
         return NotImplemented
-    with torch.inference_mode(w.is_inference()):
-        scale = w.scale[None] if w.scale.dim() == 1 else w.scale
-        return QuantizedTensor(w.qdata.t(), scale.t(), w.qlayout, w.dtype, not w.transposed, w.adapter)
+    runs = w.scale.shape[-1] if w.scale.dim() else 1
+    scale = w.scale if runs == 1 else w.scale[..., start * runs // K : end * runs // K]
+    adapter = w.adapter and Adapter(w.adapter.down[:, start:end], *w.adapter[1:])
+    view = QuantizedTensor(w.qdata[..., start:end], scale, w.qlayout, w.dtype, False, adapter)
+    return _view_of(w, view, partial=runs == 1 or adapter is not None)
+
+
+def axis(w: Tensor, dim: int) -> int:
+    """`dim`, counted from the front."""
+    rank = max(w.dim(), 1)
+    if not -rank <= dim < rank:
+        raise IndexError(f"dimension {dim} is out of range for a tensor of shape {tuple(w.shape)}")
+    return dim % rank
 
 
 @implements(aten.slice.Tensor)
-def slice_rows(w: QuantizedTensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
-    if dim != 0 or not w.is_linear_weight():
-        return NotImplemented
-    rows = slice(start, end, step)
-    with torch.inference_mode(w.is_inference()):
-        scale = w.scale if w.scale.numel() == 1 else w.scale[rows]
-        adapter = w.adapter and w.adapter._replace(up=w.adapter.up[rows])
-        return QuantizedTensor(w.qdata[rows], scale, w.qlayout, w.dtype, False, adapter)
+@quantized_view
+def slice_(w: QuantizedTensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
+    dim = axis(w, dim)
+    if aten.slice.Tensor(w.qdata, dim, start, end, step).shape == w.shape:
+        return alias(w)
+    if w.transposed:
+        view = slice_(t(w), 1 - dim, start, end, step)
+        return view if view is NotImplemented else t(view)
+    if dim < w.dim() - 1:
+        return _row_view(w, lambda inner: aten.slice.Tensor(inner, dim, start, end, step))
+    return _columns(w, *slice(start, end).indices(w.shape[-1])[:2]) if step == 1 else NotImplemented
+
+
+@implements(aten.select.int)
+@quantized_view
+def select(w: QuantizedTensor, dim: int, index: int) -> Any:
+    dim = axis(w, dim)
+    if w.transposed:
+        return select(t(w), 1 - dim, index)
+    return _row_view(w, lambda inner: inner.select(dim, index)) if dim < w.dim() - 1 else NotImplemented
+
+
+@implements(aten.split_with_sizes.default, aten.unsafe_split_with_sizes.default)
+@implements(aten.split.Tensor, aten.unsafe_split.Tensor)
+def split(w: Tensor, sizes: Any, dim: int = 0) -> list[Tensor]:
+    sizes = [piece.shape[dim] for piece in _geometry(w).split(sizes, dim)]
+    return [
+        _apply(aten.slice.Tensor, w, dim, end - n, end)
+        for n, end in zip(sizes, accumulate(sizes), strict=True)
+    ]
+
+
+@implements(aten.unbind.int)
+def unbind(w: Tensor, dim: int = 0) -> list[Tensor]:
+    return [_apply(aten.select.int, w, dim, i) for i in range(w.size(dim))]
+
+
+def _apply(op: Any, *args: Any) -> Tensor:
+    """A view op, without the record that autograd would make of it."""
+    return dispatch(op, args, {})
+
+
+@implements(aten.permute.default)
+@quantized_view
+def permute(w: QuantizedTensor, dims: list[int]) -> Any:
+    _geometry(w).permute(dims)
+    dims = [axis(w, dim) for dim in dims]
+    if dims == sorted(dims):
+        return alias(w)
+    if w.dim() == 2:
+        return t(w)
+    return _row_view(w, lambda inner: inner.permute(dims)) if dims[-1] == w.dim() - 1 else NotImplemented
+
+
+@implements(aten.transpose.int)
+def transpose(w: Tensor, first: int, second: int) -> Any:
+    swap = {axis(w, first): axis(w, second), axis(w, second): axis(w, first)}
+    return permute(w, [swap.get(dim, dim) for dim in range(w.dim())])
+
+
+def _reshaping(op: Any) -> Callable[..., Any]:
+    """The handler of a view that keeps the order of the elements. It keeps the codes if rows stay whole."""
+
+    @quantized_view
+    def reshape(w: QuantizedTensor, *args: Any, **kwargs: Any) -> Any:
+        shape = op(_geometry(w), *args, **kwargs).shape
+        if shape == w.shape:
+            return alias(w)
+        if w.transposed or not shape or shape[-1:] != w.shape[-1:] or shape.numel() != w.numel():
+            return NotImplemented
+        try:
+            return _row_view(w, lambda inner: inner.view(*shape[:-1], inner.shape[-1]))
+        except RuntimeError:  # the scales have strides that the new shape cannot take
+            return NotImplemented
+
+    return reshape
+
+
+for _op in (
+    aten.view.default,
+    aten._unsafe_view.default,
+    aten.expand.default,
+    aten.unsqueeze.default,
+    aten.squeeze.default,
+    aten.squeeze.dim,
+    aten.squeeze.dims,
+):
+    implements(_op)(_reshaping(_op))
+
+
+def _geometry(w: Tensor) -> Tensor:
+    """A tensor without data, with the shape, strides and offset of `w`."""
+    codes = (w.source if isinstance(w, DequantizedView) else w).qdata  # type: ignore[attr-defined]
+    extent = sum((size - 1) * stride for size, stride in zip(codes.shape, codes.stride(), strict=True))
+    memory = torch.empty(codes.storage_offset() + max(extent + 1, 0), dtype=w.dtype, device="meta")
+    return memory.as_strided(w.shape, w.stride(), w.storage_offset())
+
+
+@implements("view")
+def dequantized_view(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    w = args[0]
+    source = w.source if isinstance(w, DequantizedView) else alias(w)
+    if op is not aten.detach.default:
+        check_fallback(op)
+
+    def wrap(view: Tensor) -> Tensor:
+        reinterprets = view.dtype != w.dtype or view.is_neg() or view.layout != torch.strided
+        if reinterprets or (op is aten.as_strided.default and not _within(view, source)):
+            raise NotImplementedError(
+                f"{op} needs float memory, which a QuantizedTensor lacks; dequantize() it"
+            )
+        with torch.inference_mode(w.is_inference()):
+            return DequantizedView(source, view.shape, view.stride(), view.storage_offset())
+
+    return tree_map_only(Tensor, wrap, op(_geometry(w), *args[1:], **kwargs))
+
+
+def _within(view: Tensor, w: QuantizedTensor) -> bool:
+    """Whether `w` is one unbroken run of memory that holds all of `view`."""
+    start = view.storage_offset() - w.storage_offset()
+    end = start + sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
+    dense = w.qdata.is_contiguous() or (w.dim() == 2 and w.qdata.t().is_contiguous())
+    return view.numel() == 0 or (dense and 0 <= start and end < w.numel())

@@ -1,0 +1,76 @@
+"""Rounding edited values back into the codes and scales that they came from."""
+
+import zlib
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from qtensor.backends.formulas import absmax_scale, rotate
+
+_CHUNK = 2**20  # elements rounded at a time, where rows have scales of their own
+_SLACK = 2.0**-13  # of a step: fp32 error in a value that is a whole code, which must not move it
+
+# How often each block of codes was edited, so that one edit repeated draws new noise each time.
+_edits: WeakKeyDictionary[torch.UntypedStorage, int] = WeakKeyDictionary()
+
+
+def store_(
+    qdata: Tensor, scale: Tensor, rotation: int, values: Tensor, changed: Tensor, update: bool
+) -> None:
+    """Make `qdata` (..., K) and `scale` stand for fp32 `values`, which differ from them where `changed`.
+
+    An `update` is rounded without bias, and anything else to nearest. Codes that stand only for
+    unchanged values are kept, unless their scale has to change.
+    """
+    generator = _generator(qdata, values)
+    qdata, values, changed = torch.atleast_2d(qdata, values, changed)
+    tensors = qdata, scale[(None,) * (qdata.dim() - scale.dim())], values, changed
+    rows = max(_CHUNK // qdata[0].numel(), 1)
+    chunks = zip(*(t.split(rows) for t in tensors), strict=True) if len(tensors[1]) > 1 else [tensors]
+    with torch.autocast(qdata.device.type, enabled=False):
+        for codes, steps, new, mask in chunks:
+            _store_rows(codes, steps, rotation, new, mask, update, generator)
+
+
+def _generator(qdata: Tensor, values: Tensor) -> torch.Generator:
+    """Seeded by the edit itself: the same edit of equal weights gives equal codes, in any process."""
+    storage = qdata.untyped_storage()
+    _edits[storage] = count = _edits.get(storage, 0) + 1
+    checksum = int(qdata.sum(-1, dtype=torch.int32).sum()), f"{values.abs().amax().item():.3e}"
+    return torch.Generator(qdata.device).manual_seed(zlib.crc32(repr((count, checksum)).encode()))
+
+
+def _store_rows(
+    qdata: Tensor,
+    scale: Tensor,
+    rotation: int,
+    values: Tensor,
+    changed: Tensor,
+    update: bool,
+    generator: torch.Generator,
+) -> None:
+    def runs(t: Tensor) -> Tensor:
+        return t.reshape(*qdata.shape[:-1], scale.shape[-1], -1)
+
+    groups = changed.unflatten(-1, (-1, rotation))
+    touched, replaced = (runs(t.expand_as(groups)) for t in (groups.any(-1, True), groups.all(-1, True)))
+    codes, old = runs(qdata), scale[..., None]
+    target = torch.where(touched, runs(rotate(values.contiguous(), rotation)), codes * old)
+    new = _scales(target, codes, old, touched)
+    # A change to part of a rotation group moves each of its codes a little, so it counts as an update.
+    noise = torch.rand(target.shape, generator=generator, device=target.device, dtype=torch.float32)
+    noise = noise.sub_(0.5).mul_(1 - 2 * _SLACK).mul_(touched if update else touched & ~replaced)
+    rounded = target.div_(new).add_(noise).round_().clamp_(-127, 127).to(torch.int8)
+    rounded = torch.where(touched | (new != old), rounded, codes)
+    scale.copy_(new[..., 0])
+    qdata.copy_(rounded.reshape(qdata.shape))
+
+
+def _scales(target: Tensor, codes: Tensor, old: Tensor, touched: Tensor) -> Tensor:
+    """The old scale where that spares untouched codes and wastes under one bit, else the best one."""
+    shared = [axis for axis, size in enumerate(old.shape) if size == 1]
+    best = absmax_scale(target).amax(shared, keepdim=True)
+    spares = (~touched & (codes != 0)).any(shared, keepdim=True)
+    fits = (best <= old * (1 + _SLACK / 127)) & (best > old / 2)
+    return torch.where(~touched.any(shared, keepdim=True) | (spares & fits), old, best)
