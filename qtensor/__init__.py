@@ -2,6 +2,7 @@
 
 from qtensor import backends, handlers, ops
 from qtensor.backends import set_scratch_limit, use_backend
+from qtensor.checkpoint import CheckpointError, load_, load_state_dict, save
 from qtensor.dispatch import no_fallback
 from qtensor.layouts import BlockWiseINT8, ConvRot, Layout, TensorWiseINT8
 from qtensor.quantize import dequantize_, quantize_
@@ -9,6 +10,7 @@ from qtensor.tensor import QuantizedTensor
 
 __all__ = [
     "BlockWiseINT8",
+    "CheckpointError",
     "ConvRot",
     "Layout",
     "QuantizedTensor",
@@ -16,9 +18,12 @@ __all__ = [
     "backends",
     "dequantize_",
     "handlers",
+    "load_",
+    "load_state_dict",
     "no_fallback",
     "ops",
     "quantize_",
+    "save",
     "set_scratch_limit",
     "use_backend",
 ]

@@ -1,0 +1,149 @@
+"""What a checkpoint holds, in a model's terms: each weight under one key, whatever its format."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from qtensor.checkpoint import container
+from qtensor.checkpoint.errors import CheckpointError, blame, listing
+from qtensor.checkpoint.formats import (
+    ai_toolkit,
+    bitsandbytes,
+    comfy,
+    compressed_tensors,
+    markers,
+    quanto,
+    sdnq,
+    torchao,
+)
+from qtensor.checkpoint.formats.parts import FLOATS, FP8, Parts, stem_of
+from qtensor.checkpoint.jsontext import field, parse_json
+from qtensor.checkpoint.source import Source
+from qtensor.checkpoint.stored import Stored
+from qtensor.report import LayerReport
+from qtensor.tensor import QuantizedTensor
+
+# Those that go by a marker or by a name of their own come before those that go by common names.
+_READERS = (comfy, quanto, torchao, bitsandbytes, ai_toolkit, compressed_tensors, sdnq)
+_OWN_KEYS = (container.VERSION_KEY, container.CHECKSUMS_KEY, container.TIES_KEY, container.DTYPE_KEY)
+_QUANTIZATION_PART = re.compile(r"weight[._]|scale|zero|svd_|smooth|g_idx")
+_PACKED = re.compile(r"(?:^|(?<=\.))(qweight|weight_packed|weight\._data\..*|weight\._scale|_weight_scale)$")
+
+
+@dataclass
+class Catalog:
+    """`broken` holds the layers that cannot be read, which matter only to a caller who wants them.
+
+    `metadata` is the header's, without what describes the storage. `dtype` is that of the original weights.
+    """
+
+    name: str
+    tensors: dict[str, Stored]
+    broken: dict[str, CheckpointError]
+    metadata: dict[str, str]
+    dtype: torch.dtype
+
+    def whole(self) -> "Catalog":
+        """Raise if any layer is broken."""
+        for error in self.broken.values():
+            raise error
+        return self
+
+
+def read_catalog(source: Source) -> Catalog:
+    """Recognise every layer. Only headers, markers and zero points are read."""
+    with blame(source):
+        wangp_ties = _aliases(quanto.header_json(source, quanto.TIES_KEY), source.tensors)
+        pool = source.tensors | wangp_ties
+        catalog = Catalog(str(source), {}, {}, free_metadata(source.metadata), torch.float32)
+        for reader in _READERS:
+            for key, decode in reader.find(source, pool):
+                if key not in catalog.broken:
+                    _add(catalog, key, decode, Parts(pool, stem_of(key)))
+        _refuse_leftovers(catalog, pool)
+        catalog.dtype = _float_dtype(source, pool)
+        tensors = {key: value for key, value in (pool | catalog.tensors).items() if key not in catalog.broken}
+        ties = parse_json(source.metadata.get(container.TIES_KEY, "{}"), container.TIES_KEY)
+        tensors |= _aliases(ties, tensors)
+        catalog.tensors = {key: tensors[key] for key in sorted(tensors, key=_natural_order)}
+    return catalog
+
+
+def layer_report(key: str, before: Stored, after: Tensor, reason: str = "") -> LayerReport:
+    if before.format and not reason:
+        exact = "codes kept" if isinstance(after, QuantizedTensor) else "decoded"
+        reason = f"{'requantized' if before.requantized else exact} from {before.format}"
+    layout = getattr(after, "qlayout", None)
+    return LayerReport(layer_name(key), tuple(after.shape), layout, reason, before.nbytes, after.nbytes)
+
+
+def layer_name(key: str) -> str:
+    return stem_of(key)[:-1]
+
+
+def is_layer(key: str, stored: Stored) -> bool:
+    """Whether a report lists the tensor: it is quantized, or is a weight matrix."""
+    return bool(stored.format) or (len(stored.shape) == 2 and key.startswith(stem_of(key)))
+
+
+def _add(catalog: Catalog, key: str, decode: Callable[[Parts], Stored], parts: Parts) -> None:
+    def read(device: torch.device) -> Tensor:
+        with blame(catalog.name, key):
+            return stored.read(device)
+
+    try:
+        with blame(catalog.name, key):
+            if key in catalog.tensors:
+                raise ValueError("it is stored in two formats at once")
+            stored = decode(parts)
+        catalog.tensors[key] = replace(stored, read=read, nbytes=parts.nbytes)
+    except CheckpointError as error:
+        catalog.broken[key] = error
+
+
+def _refuse_leftovers(catalog: Catalog, pool: dict[str, Stored]) -> None:
+    """Codes that no reader took, or a part that none understood, must not pass for a weight."""
+    reasons, suspects = {}, dict[str, list[str]]()
+    for key in pool:
+        name = key.rpartition(".")[2]
+        if packed := _PACKED.search(key):
+            reasons[key[: packed.start()] + "weight"] = f"{key!r} lacks its codes, or is in an unknown format"
+        elif _QUANTIZATION_PART.search(name):
+            suspects.setdefault(key.removesuffix(name) + "weight", []).append(key)
+    for key, others in suspects.items():
+        if key in catalog.tensors or (key in pool and pool[key].dtype in FP8):
+            reasons[key] = f"unknown format: qtensor does not know what {listing(others)} does to the weight"
+    for key, stored in pool.items():
+        if key in catalog.tensors:
+            reasons[key] = "it is stored in two formats at once"
+        elif stored.dtype in (torch.int8, torch.uint8) and key.startswith(stem_of(key)):
+            reasons[key] = f"it is {stored.dtype}, but its scale is missing or it is in an unknown format"
+    for key, reason in reasons.items():
+        catalog.broken.setdefault(key, CheckpointError(f"{catalog.name}: {key!r}: {reason}"))
+
+
+def _aliases(ties: dict[str, list[str]], tensors: dict[str, Stored]) -> dict[str, Stored]:
+    """`ties` lists, for a stored key, the keys that were left out because they are the same tensor."""
+    return {str(alias): tensors[key] for key in ties if key in tensors for alias in field(ties, key, list)}
+
+
+def free_metadata(metadata: Mapping[str, str]) -> dict[str, str]:
+    """Header metadata without the entries that describe one file's storage."""
+    storage = {*_OWN_KEYS, markers.HEADER_KEY, ai_toolkit.HEADER_KEY, *quanto.HEADER_KEYS}
+    storage.update(torchao.header_keys(metadata))
+    return {name: text for name, text in metadata.items() if name not in storage}
+
+
+def _float_dtype(source: Source, pool: dict[str, Stored]) -> torch.dtype:
+    if (recorded := container.DTYPES.get(source.metadata.get(container.DTYPE_KEY, ""))) in FLOATS:
+        return recorded
+    counts = Counter(stored.dtype for stored in pool.values() if stored.dtype in FLOATS)
+    return max(counts, key=counts.__getitem__, default=torch.float32)
+
+
+def _natural_order(key: str) -> list[str]:
+    return [part.zfill(9) if part.isdecimal() else part for part in key.split(".")]

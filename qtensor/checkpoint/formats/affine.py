@@ -1,0 +1,110 @@
+"""From codes and scales to a `QuantizedTensor`: exactly if a layout holds them, else by requantizing."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qtensor.backends.formulas import rotate
+from qtensor.checkpoint.stored import CPU, Stored, derive
+from qtensor.layouts import BlockWiseINT8, ConvRot, Layout, TensorWiseINT8
+from qtensor.tensor import QuantizedTensor
+
+_CHUNK = 2**22  # elements widened to fp32 at a time
+
+
+class Extras(NamedTuple):
+    """`W = unrotate((codes − zero_point) · scale + offset + up @ down) · columns`.
+
+    The scale, `zero_point` and `offset` are (N or 1, blocks), each value for an equal run of columns.
+    """
+
+    zero_point: Stored | None = None
+    offset: Stored | None = None
+    up: Stored | None = None
+    down: Stored | None = None
+    columns: Stored | None = None
+
+
+def weight(
+    format: str,
+    codes: Stored,
+    scale: Stored,
+    *,
+    weight_only: bool = False,
+    rotation: int = 1,
+    extras: Extras | None = None,
+) -> Stored:
+    """The weight of `codes` (N, K). A `rotation` that is a power of 4 is ConvRot's; otherwise Sylvester's."""
+    extras = extras or Extras()
+    K, activations = codes.shape[1], "float" if weight_only else "row"
+    if rotation < 1 or rotation & (rotation - 1) or K % rotation:
+        raise ValueError(f"the rotation group size {rotation} must be a power of 2 that divides K = {K}")
+    if extras.zero_point and not extras.zero_point.read(CPU).any():
+        extras = extras._replace(zero_point=None)
+    exact = codes.dtype == torch.int8 and not any(extras)
+    if exact and (layout := _exact_layout(K, scale.shape, rotation, activations)):
+        return replace(derive(partial(_wrap, layout), codes, scale), format=format)
+    requantize = partial(_requantize, ConvRot(activations=activations).resolve(K), rotation)
+    return replace(derive(requantize, codes, scale, *extras), format=format, requantized=True)
+
+
+def by_rows(function: Callable[[slice], Tensor], out: Tensor) -> Tensor:
+    """Fill the matrix `out` with `function(rows)`, a bounded run of rows at a time."""
+    for rows in _row_runs(out):
+        out[rows] = function(rows)
+    return out
+
+
+def _row_runs(matrix: Tensor) -> list[slice]:
+    step = max(_CHUNK // matrix.shape[1], 1)
+    return [] if matrix.is_meta else [slice(start, start + step) for start in range(0, len(matrix), step)]
+
+
+def _is_sylvester(rotation: int) -> bool:
+    return rotation.bit_length() % 2 == 0
+
+
+def _exact_layout(K: int, grid: tuple[int, ...], rotation: int, activations: str) -> Layout | None:
+    if grid[1] > 1:
+        return BlockWiseINT8(K // grid[1], activations=activations) if rotation == 1 else None
+    if rotation == 1:
+        return TensorWiseINT8(per_channel=grid[0] > 1, activations=activations)
+    return None if _is_sylvester(rotation) else ConvRot(rotation, activations=activations)
+
+
+def _wrap(layout: Layout, codes: Tensor, scale: Tensor) -> Tensor:
+    single = isinstance(layout, TensorWiseINT8) and not layout.per_channel
+    scale = scale.reshape(()) if single else scale.expand(len(codes), -1)
+    return QuantizedTensor(codes.contiguous().detach(), scale.contiguous().detach(), layout, torch.float32)
+
+
+def _requantize(
+    layout: Layout, rotation: int, codes: Tensor, scale: Tensor, *extras: Tensor | None
+) -> Tensor:
+    qdata, scales = codes.new_empty(codes.shape, dtype=torch.int8), scale.new_empty(len(codes), 1)
+    zero_point, offset, up, down, columns = extras
+    for rows in _row_runs(codes):
+        w = codes[rows].float().contiguous().clone()
+        for grid, apply in ((zero_point, Tensor.sub_), (scale, Tensor.mul_), (offset, Tensor.add_)):
+            if grid is not None:
+                apply(w.view(len(w), grid.shape[1], -1), grid.expand(len(codes), -1)[rows, :, None])
+        if up is not None and down is not None:
+            w.addmm_(up[rows], down)
+        w = _sylvester(w, rotation) if _is_sylvester(rotation) else rotate(w, rotation)
+        qdata[rows], scales[rows] = layout.quantize(w if columns is None else w * columns)
+    if not scales.is_meta and not scales.isfinite().all():
+        raise ValueError("the weight holds NaN or Inf")
+    return QuantizedTensor(qdata, scales, layout, torch.float32)
+
+
+def _sylvester(w: Tensor, size: int) -> Tensor:
+    """Multiply each run of `size` columns by the Kronecker power of [[1, 1], [1, −1]] / √2."""
+    x = w
+    for level in range(size.bit_length() - 1):
+        a, b = x.reshape(-1, 2, 2**level).unbind(1)
+        x = torch.stack((a + b, a - b), 1)
+    return x.view(w.shape) / size**0.5

@@ -1,0 +1,53 @@
+"""torchao's flattened `Int8Tensor`."""
+
+from collections.abc import Mapping
+from functools import partial
+
+import torch
+
+from qtensor.checkpoint.formats.affine import Extras, weight
+from qtensor.checkpoint.formats.parts import Found, Parts, matrix_shape, per_block, shaped, stems_with
+from qtensor.checkpoint.jsontext import field, parse_json
+from qtensor.checkpoint.source import Source
+from qtensor.checkpoint.stored import Stored, derive
+
+NAMES_KEY = "tensor_names"
+
+
+def header_keys(metadata: Mapping[str, str]) -> list[str]:
+    """The header entries that describe the tensors."""
+    if NAMES_KEY not in metadata:
+        return []
+    return [NAMES_KEY, *(name for name, text in metadata.items() if text.startswith('{"_type":'))]
+
+
+def find(source: Source, pool: dict[str, Stored]) -> Found:
+    for stem in stems_with(pool, "_weight_qdata"):
+        yield stem + "weight", partial(_decode, source)
+
+
+def _decode(source: Source, layer: Parts) -> Stored:
+    if (text := source.metadata.get(layer.stem + "weight")) is None:
+        raise ValueError("the header lacks torchao's description of it")
+    description = parse_json(text, "torchao's description")
+    if (kind := field(description, "_type", str)) != "Int8Tensor":
+        raise ValueError(f"unknown format {kind!r:.80}; of torchao's tensors qtensor reads Int8Tensor")
+    data, codes = field(description, "_data", dict), layer.take("_weight_qdata", [torch.int8])
+    N, K = matrix_shape(codes)
+    rows, columns = field(data, "block_size", list)
+
+    def grid(part: Stored) -> Stored:
+        if part.template.numel() == 1 and (rows, columns) == (N, K):
+            return derive(lambda s: s.reshape(1, 1), part)
+        return per_block(derive(lambda s: s[:, None] if s.dim() == 1 else s, part), N, K, rows, columns)
+
+    scale = grid(layer.floats("_weight_scale"))
+    zero_point, pre_scale = layer.optional("_weight_zero_point"), layer.optional("_weight_act_pre_scale")
+    if zero_point is None and "zero_point" in field(description, "_tensor_data_names", list, []):
+        raise ValueError("its zero point is missing")
+    layer.drop("_weight_act_quant_scale", "_weight_act_quant_zero_point")
+    extras = Extras(
+        zero_point=zero_point and grid(zero_point),
+        columns=pre_scale and shaped(pre_scale, "act_pre_scale", (), (1,), (K,), (1, K)),
+    )
+    return weight("torchao int8", codes, scale, weight_only=not data.get("act_quant_kwargs"), extras=extras)

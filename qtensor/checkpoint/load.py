@@ -1,0 +1,172 @@
+"""Filling a model, or a state dict, from a checkpoint."""
+
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qtensor.checkpoint.catalog import Catalog, is_layer, layer_report, read_catalog
+from qtensor.checkpoint.errors import CheckpointError, blame, listing
+from qtensor.checkpoint.formats.native import with_activations
+from qtensor.checkpoint.matching import Match, match
+from qtensor.checkpoint.models import METADATA_ATTRIBUTE, Slot, find_slots, refuse_adapters
+from qtensor.checkpoint.names import KeyMapping
+from qtensor.checkpoint.source import PathLike, open_source
+from qtensor.checkpoint.stored import CPU, Stored, progress
+from qtensor.ops.arguments import check_activations
+from qtensor.report import Report
+from qtensor.tensor import QuantizedTensor
+
+Device = torch.device | str | int | None
+
+
+@dataclass(frozen=True, repr=False)
+class LoadReport(Report):
+    """Sizes are in the file and in memory. `missing` are the model's tensors that the file did not fill."""
+
+    missing: tuple[str, ...] = ()
+    unexpected: tuple[str, ...] = ()
+
+    def summary(self) -> str:
+        requantized = [layer.name for layer in self.layers if layer.reason.startswith("requantized")]
+        notes = {"requantized": requantized, "missing": self.missing, "unexpected": self.unexpected}
+        lines = [f"{len(keys)} {label}: {listing(keys, 3)}" for label, keys in notes.items() if keys]
+        return "\n".join([super().summary(), *lines])
+
+
+class StateDict(dict[str, Tensor]):
+    """A state dict with the header's `metadata`, and a `report` on how each layer was read."""
+
+    metadata: dict[str, str]
+    report: LoadReport
+
+
+def load_state_dict(
+    path: PathLike,
+    *,
+    device: Device = None,
+    dtype: torch.dtype | None = None,
+    activations: str | None = None,
+    verify: bool = True,
+) -> StateDict:
+    """Every tensor of a file, a sharded index or a folder, with quantized layers as `QuantizedTensor`.
+
+    With `dtype`, all float tensors take it. `activations` replaces the mode that each layer was saved with.
+    """
+    return read_all(_open(path, activations, verify), torch.device(device or CPU), dtype)
+
+
+def read_all(catalog: Catalog, device: torch.device, dtype: torch.dtype | None) -> StateDict:
+    values: dict[Stored, Tensor] = {}
+    rows = []
+    for key, stored in progress(catalog.whole().tensors, "Loading"):
+        if stored not in values:
+            own = catalog.dtype if stored.format else stored.dtype
+            values[stored] = _read(stored, device, dtype if dtype and own.is_floating_point else own)
+            rows += [layer_report(key, stored, values[stored])] if is_layer(key, stored) else []
+    state = StateDict({key: values[stored] for key, stored in catalog.tensors.items()})
+    state.metadata, state.report = catalog.metadata, LoadReport(tuple(rows))
+    return state
+
+
+def load_(
+    model: nn.Module,
+    path: PathLike,
+    *,
+    device: Device = None,
+    strict: bool = True,
+    key_mapping: KeyMapping = None,
+    activations: str | None = None,
+    verify: bool = True,
+) -> LoadReport:
+    """Replace the model's tensors with those of a file, a sharded index or a folder, keeping its dtypes.
+
+    The model may be on the meta device. Nothing changes until everything is read and checked. `key_mapping`
+    renames the file's keys: a dict of dotted parts, or a function that may return `None` to skip a key.
+    `activations` replaces the mode that each layer was saved with. `verify` checks qtensor's checksums.
+    """
+    refuse_adapters(model)
+    catalog, slots = _open(path, activations, verify), find_slots(model)
+    with blame(catalog.name):
+        found = match(catalog, slots, key_mapping)
+    _check_complete(catalog.name, found, slots, strict)
+    values = _read_values(found.tensors, slots, device)
+    rows = {
+        id(values[key]): layer_report(key, stored, values[key])
+        for key, stored in reversed(found.tensors.items())
+        if is_layer(key, stored)
+    }
+    if device is not None:
+        values |= _moved([slot for key, slot in slots.items() if key not in values], device)
+    for key, value in values.items():
+        setattr(slots[key].module, slots[key].attribute, value)
+    setattr(model, METADATA_ATTRIBUTE, catalog.metadata)
+    return LoadReport(tuple(reversed(rows.values())), tuple(found.missing), tuple(found.unexpected))
+
+
+def _open(path: PathLike, activations: str | None, verify: bool) -> Catalog:
+    catalog = read_catalog(open_source(path, verify))
+    if activations is not None:
+        check_activations(activations)
+        changed = {stored: with_activations(stored, activations) for stored in catalog.tensors.values()}
+        catalog.tensors = {key: changed[stored] for key, stored in catalog.tensors.items()}
+    return catalog
+
+
+def _check_complete(name: str, found: Match, slots: dict[str, Slot], strict: bool) -> None:
+    unfilled = [key for key in found.missing if slots[key].tensor.is_meta]
+    absent = [key for key in found.missing if slots[key].persistent]
+    problems = [f"the file lacks {listing(absent)}"] if absent else []
+    problems += [f"the model has no place for {listing(found.unexpected)}"] if found.unexpected else []
+    if strict and problems:
+        hint = "key_mapping renames keys, and strict=False loads those that match"
+        raise CheckpointError(f"{name}: {'; '.join(problems)} ({hint})")
+    if unfilled:
+        message = (
+            f"{name}: {listing(unfilled)} would stay on the meta device, since the file does not hold them; "
+            "a model built under accelerate.init_empty_weights() keeps its buffers real"
+        )
+        if strict:
+            raise CheckpointError(message)
+        warnings.warn(message, stacklevel=3)
+
+
+def _read(stored: Stored, device: torch.device, dtype: torch.dtype) -> Tensor:
+    value = stored.read(device if device.type == "cuda" else CPU)  # other accelerators lack FP8
+    if isinstance(value, QuantizedTensor):  # `to` would copy the codes
+        return QuantizedTensor(value.qdata, value.scale, value.qlayout, dtype, value.transposed).to(device)
+    return value.to(device, dtype)
+
+
+def _read_values(tensors: dict[str, Stored], slots: dict[str, Slot], device: Device) -> dict[str, Tensor]:
+    """What each slot will hold. Ties in the file are made; ties in the model last if the values agree."""
+    values: dict[str, Tensor] = {}
+    by_source: dict[tuple[Any, ...], Tensor] = {}
+    by_old: dict[int, Tensor] = {}
+    for key, stored in progress(tensors, "Loading"):
+        old = slots[key].tensor
+        target = torch.device(device) if device is not None else CPU if old.is_meta else old.device
+        identity = stored, target, old.dtype, isinstance(old, nn.Parameter)
+        if identity not in by_source:
+            value = slots[key].wrap(_read(stored, target, old.dtype))
+            twin = by_old.setdefault(id(old), value)
+            by_source[identity] = twin if twin is value or _equal(twin, value) else value
+        values[key] = by_source[identity]
+    return values
+
+
+def _equal(a: Tensor, b: Tensor) -> bool:
+    if isinstance(a, QuantizedTensor) and isinstance(b, QuantizedTensor):
+        same_kind = (a.qlayout, a.transposed) == (b.qlayout, b.transposed)
+        return same_kind and a.qdata.equal(b.qdata) and a.scale.equal(b.scale)
+    return not isinstance(a, QuantizedTensor) and not isinstance(b, QuantizedTensor) and a.equal(b)
+
+
+def _moved(slots: Iterable[Slot], device: Device) -> dict[str, Tensor]:
+    """The registered tensors that the file did not fill, on `device`."""
+    real = [slot for slot in slots if not slot.tensor.is_meta]
+    moved = {id(slot.tensor): slot.wrap(slot.tensor.detach().to(device)) for slot in real}
+    return {slot.key: moved[id(slot.tensor)] for slot in real}

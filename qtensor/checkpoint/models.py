@@ -1,0 +1,60 @@
+"""A model as a checkpoint sees it: where each tensor lives, under which key."""
+
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from qtensor.checkpoint.errors import listing
+from qtensor.tensor import QuantizedTensor
+
+METADATA_ATTRIBUTE = "_qtensor_metadata"
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")  # of torch.compile and of activation checkpointing
+
+
+class Slot(NamedTuple):
+    """A place for a tensor. `persistent` is whether a state dict holds it."""
+
+    key: str
+    module: nn.Module
+    attribute: str
+    tensor: Tensor
+    persistent: bool
+
+    def wrap(self, value: Tensor) -> Tensor:
+        """`value` as a parameter, if the slot holds one."""
+        if not isinstance(self.tensor, nn.Parameter):
+            return value
+        return nn.Parameter(value, self.tensor.requires_grad and not isinstance(value, QuantizedTensor))
+
+
+def plain_key(key: str) -> str:
+    return ".".join(part for part in key.split(".") if part and part not in _WRAPPERS)
+
+
+def find_slots(model: nn.Module) -> dict[str, Slot]:
+    """Every parameter and buffer, and any other tensor attribute that is on the meta device."""
+    saved = {plain_key(key) for key in model.state_dict(keep_vars=True)}
+    slots = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        tensors = [
+            *module.named_parameters(recurse=False, remove_duplicate=False),
+            *module.named_buffers(recurse=False, remove_duplicate=False),
+            *(
+                (key, value)
+                for key, value in vars(module).items()
+                if isinstance(value, Tensor) and value.is_meta
+            ),
+        ]
+        for attribute, tensor in tensors:
+            key = plain_key(f"{name}.{attribute}")
+            slots[key] = Slot(key, module, attribute, tensor, key in saved)
+    return slots
+
+
+def refuse_adapters(model: nn.Module) -> None:
+    """A LoRA from `load_lora_` is no part of a checkpoint, so saving or loading would drop it unnoticed."""
+    if adapted := [name for name, module in model.named_modules() if getattr(module, "_qtensor_loras", None)]:
+        raise ValueError(
+            f"{listing(adapted, 3)} have an active LoRA, which would be lost; call "
+            "qtensor.unload_lora_(model) first, and load the LoRA again afterwards"
+        )

@@ -1,0 +1,59 @@
+"""Saving a model or a state dict."""
+
+from collections.abc import Hashable, Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from qtensor.checkpoint.catalog import free_metadata
+from qtensor.checkpoint.models import METADATA_ATTRIBUTE, plain_key, refuse_adapters
+from qtensor.checkpoint.source import PathLike
+from qtensor.checkpoint.stored import Stored
+from qtensor.checkpoint.writer import destination, write
+from qtensor.tensor import QuantizedTensor
+
+
+def save(
+    model: nn.Module | Mapping[str, Tensor],
+    path: PathLike,
+    *,
+    metadata: Mapping[str, str] | None = None,
+    max_shard_size: int | None = None,
+) -> Path:
+    """Write a safetensors file in ComfyUI's INT8 format, with checksums. Returns the file, or the index.
+
+    Whatever was at `path` stays whole until the new checkpoint is. Tied tensors are stored once. `metadata`
+    adds to the header of the file that the model was loaded from. `max_shard_size` is in bytes.
+    """
+    if isinstance(model, nn.Module):
+        refuse_adapters(model)
+        state = {plain_key(key): value for key, value in model.state_dict(keep_vars=True).items()}
+        inherited = getattr(model, METADATA_ATTRIBUTE, {})
+    else:
+        state, inherited = dict(model), getattr(model, "metadata", {})
+    unique: dict[Hashable, Stored] = {}
+    tensors = {
+        key: unique.setdefault(_identity(key, value), Stored.of(value.detach()))
+        for key, value in state.items()
+    }
+    header = free_metadata({**inherited, **(metadata or {})})
+    return write(tensors, destination(path), header, max_shard_size)
+
+
+def _identity(key: str, value: Tensor) -> Hashable:
+    """Equal for tensors that are the same memory, seen the same way."""
+    if type(value) not in (Tensor, nn.Parameter, QuantizedTensor) or value.layout != torch.strided:
+        raise TypeError(
+            f"cannot save {key!r}, a {type(value).__name__}; expected a plain or quantized tensor"
+        )
+    if value.is_meta:
+        raise ValueError(
+            f"cannot save {key!r}: it is on the meta device, so it is offloaded or was never loaded"
+        )
+    if isinstance(value, QuantizedTensor):
+        parts = (_identity(key, getattr(value, name)) for name in value.__tensor_flatten__()[0])
+        return *parts, value.qlayout, value.dtype, value.transposed
+    if not value.numel():
+        return id(value)
+    return value.device, value.data_ptr(), value.dtype, value.shape, value.stride(), value.is_conj()

@@ -1,0 +1,106 @@
+"""A file, a sharded index or a folder, as one set of raw tensors with its side files."""
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from qtensor.checkpoint.container import open_file
+from qtensor.checkpoint.errors import CheckpointError, blame, listing
+from qtensor.checkpoint.jsontext import field, read_json
+from qtensor.checkpoint.stored import Stored
+
+PathLike = str | os.PathLike[str]
+INDEX_SUFFIX = ".index.json"
+
+
+@dataclass
+class Source:
+    """`path` is the file or the index; `None` for tensors that a host library has read."""
+
+    path: Path | None
+    tensors: dict[str, Stored]
+    headers: list[dict[str, str]]
+
+    @cached_property
+    def metadata(self) -> dict[str, str]:
+        """The header metadata of all shards."""
+        return {name: text for header in self.headers for name, text in header.items()}
+
+    def __str__(self) -> str:
+        return str(self.path or "the checkpoint")
+
+    def side_file(self, *names: str) -> dict[str, Any] | None:
+        """The first of these JSON files that lies beside the checkpoint; `{}` in a name is its stem."""
+        if self.path is None:
+            return None
+        stem = Path(self.path.name.removesuffix(INDEX_SUFFIX)).stem
+        paths = (self.path.with_name(name.format(stem)) for name in names)
+        return next((read_json(path) for path in paths if path.is_file()), None)
+
+    @cached_property
+    def quantization_config(self) -> dict[str, Any]:
+        """The settings that Hugging Face tools keep beside the weights; empty if there are none."""
+        for prefix in ("{}.", ""):
+            if config := self.side_file(f"{prefix}quantization_config.json"):
+                return field(config, "quantization_config", dict, config)
+            config = self.side_file(f"{prefix}config.json") or {}
+            for holder in (config, field(config, "text_config", dict, {})):
+                for name in ("quantization_config", "compression_config"):
+                    if holder.get(name):
+                        return field(holder, name, dict)
+        return {}
+
+
+def open_source(path: PathLike, verify: bool = True) -> Source:
+    """Read the headers. With `verify`, each tensor of a qtensor file is checked when it is read."""
+    path = _locate(Path(path))
+    if path.suffix != ".json":
+        tensors, metadata = open_file(path, verify)
+        return Source(path, tensors, [metadata])
+    source = Source(path, {}, [])
+    for shard, keys in read_index(path).items():
+        if not shard.is_file():
+            raise CheckpointError(f"{path}: the shard {shard.name!r} is missing")
+        tensors, metadata = open_file(shard, verify)
+        if absent := [key for key in keys if key not in tensors]:
+            raise CheckpointError(f"{shard}: it lacks {listing(absent)}, which {path.name} places there")
+        placed = set(keys)
+        source.tensors |= {k: value for k, value in tensors.items() if k in placed or k not in source.tensors}
+        source.headers.append(metadata)
+    return source
+
+
+def index_path(path: Path) -> Path:
+    return path.with_name(path.name + INDEX_SUFFIX)
+
+
+def read_index(path: Path) -> dict[Path, list[str]]:
+    """The keys in each shard."""
+    shards: dict[str, list[str]] = {}
+    with blame(path):
+        weight_map = field(read_json(path), "weight_map", dict)
+        for key in weight_map:
+            shards.setdefault(field(weight_map, key, str), []).append(key)
+        for name in shards:
+            # By name and not by `resolve`: the Hugging Face cache links each file to another folder.
+            if (parsed := PureWindowsPath(name)).anchor or ".." in parsed.parts:
+                raise ValueError(f"the index names {name!r}, which is outside its folder")
+    return {path.parent.joinpath(*PureWindowsPath(name).parts): keys for name, keys in shards.items()}
+
+
+def _locate(path: Path) -> Path:
+    if not path.is_dir():
+        return index_path(path) if not path.exists() and index_path(path).exists() else path
+    visible = [file for file in sorted(path.iterdir()) if not file.name.startswith(".")]
+    indexes = [file for file in visible if file.name.endswith(".safetensors" + INDEX_SUFFIX)]
+    found = indexes or [file for file in visible if file.suffix == ".safetensors"]
+    if not found:
+        inside = sorted({file.parent.name for file in path.glob("*/*.safetensors")})
+        hint = f"name one of its folders: {listing(inside)}" if inside else "pickles are never read"
+        raise CheckpointError(f"{path}: the folder holds no safetensors file; {hint}")
+    found += [file for file in visible if index_path(file) in indexes]
+    if len(found) > 1:
+        raise CheckpointError(f"{path}: name one of its checkpoints: {listing(file.name for file in found)}")
+    return found[0]

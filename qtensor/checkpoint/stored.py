@@ -1,0 +1,59 @@
+"""Tensors that are not read yet."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """`read(device)` gives a tensor like `template`, which is on the meta device. Ties are one `Stored`.
+
+    `nbytes` is its size in the file. `format` is set for a quantized layer, and `requantized` says that
+    its codes could not be kept.
+    """
+
+    template: Tensor
+    read: Callable[[torch.device], Tensor]
+    nbytes: int = 0
+    format: str = ""
+    requantized: bool = False
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Stored":
+        """A tensor that is in memory already."""
+        return cls(tensor.to("meta"), tensor.to, tensor.nbytes)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.template.shape)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.template.dtype
+
+
+def derive(function: Callable[..., Tensor], *parts: Stored | None) -> Stored:
+    """`function` of the parts. It runs on their templates now, so a wrong shape shows before any reading."""
+    given = [part for part in parts if part]
+    return Stored(
+        function(*(part and part.template for part in parts)),
+        lambda device: function(*(part and part.read(device) for part in parts)),
+        sum(part.nbytes for part in given),
+        given[0].format,
+        any(part.requantized for part in given),
+    )
+
+
+def progress(tensors: Mapping[str, Stored], action: str) -> Iterator[tuple[str, Stored]]:
+    """The items, with a progress bar by bytes once the work has taken two seconds."""
+    total = sum(stored.nbytes for stored in tensors.values())
+    with tqdm(total=total, desc=action, unit="B", unit_scale=True, delay=2, leave=False) as bar:
+        for key, stored in tensors.items():
+            yield key, stored
+            bar.update(stored.nbytes)

@@ -1,0 +1,79 @@
+"""The module that the fixtures hold, and ways to make and edit small checkpoints."""
+
+import json
+
+import torch
+import torch.nn.functional as F
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import nn
+
+import qtensor
+from qtensor.layouts import ConvRot
+
+LINEARS = [f"blocks.{i}.{name}" for i in range(2) for name in ("fc1", "fc2")]
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.fc1, self.fc2 = nn.LayerNorm(256), nn.Linear(256, 64), nn.Linear(64, 256)
+
+    def forward(self, x):
+        return x + self.fc2(F.gelu(self.fc1(self.norm(x))))
+
+
+class Tiny(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.Sequential(Block(), Block())
+
+    def forward(self, x):
+        return self.blocks(x)
+
+
+def on_meta(build=Tiny):
+    with torch.device("meta"):
+        return build()
+
+
+def quantized(layout=ConvRot(), **options):
+    model = Tiny()
+    qtensor.quantize_(model, layout, **options)
+    return model
+
+
+def marker(**config):
+    return torch.tensor(list(json.dumps(config).encode()), dtype=torch.uint8)
+
+
+def raw(path):
+    """The tensors and the metadata, as safetensors reads them."""
+    with safe_open(path, "pt", backend="pread") as file:
+        return file.get_tensors(), file.metadata() or {}
+
+
+def write(path, tensors, metadata=None):
+    save_file({key: value.contiguous().clone() for key, value in tensors.items()}, path, metadata)
+    return path
+
+
+def comfy_tensors(model, folder):
+    """The model in ComfyUI's format, without qtensor's header."""
+    return raw(qtensor.save(model, folder / "scratch.safetensors"))[0]
+
+
+def assert_same(got, expected):
+    """Two state dicts hold the same codes, scales, layouts and floats."""
+    assert got.keys() == expected.keys()
+    for key, b in expected.items():
+        a = got[key]
+        assert isinstance(a, qtensor.QuantizedTensor) == isinstance(b, qtensor.QuantizedTensor), key
+        assert (a.dtype, a.shape) == (b.dtype, b.shape), key
+        if isinstance(b, qtensor.QuantizedTensor):
+            assert (a.qlayout, a.transposed) == (b.qlayout, b.transposed), key
+            assert torch.equal(a.qdata.cpu(), b.qdata.cpu()) and torch.equal(a.scale.cpu(), b.scale.cpu()), (
+                key
+            )
+        else:
+            assert torch.equal(a.cpu(), b.cpu()), key

@@ -1,0 +1,255 @@
+"""What is saved comes back, and a save that fails costs nothing."""
+
+import errno
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import qtensor
+from qtensor import BlockWiseINT8, ConvRot, QuantizedTensor, TensorWiseINT8
+from qtensor.checkpoint import writer
+from qtensor.tensor import Adapter
+from tests.checkpoint.support import Tiny, assert_same, on_meta, quantized, raw, write
+from tests.support import LAYOUTS, ROOT
+
+MODES = ["row", "block", "two_pass", "float"]
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.safetensors"
+
+
+@pytest.mark.parametrize("activations", MODES)
+@pytest.mark.parametrize("layout", LAYOUTS, ids=repr)
+def test_every_layout_and_mode_round_trips(layout, activations, path, device):
+    model, loaded = quantized(replace(layout, activations=activations), device=device), on_meta()
+    qtensor.save(model, path)
+    qtensor.load_(loaded, path, device=device)
+    assert_same(loaded.state_dict(), model.state_dict())
+    x = torch.randn(3, 256, device=device)
+    assert torch.equal(loaded(x), model(x))
+
+
+def test_default_file_is_in_the_most_portable_form(path):
+    tensors, metadata = raw(qtensor.save(quantized(), path))
+    config = json.loads(bytes(tensors["blocks.0.fc2.comfy_quant"].tolist()))
+    assert config == {"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 64}
+    codes, scale = tensors["blocks.0.fc2.weight"], tensors["blocks.0.fc2.weight_scale"]
+    assert (codes.dtype, codes.shape, scale.dtype, scale.shape) == (
+        torch.int8,
+        (256, 64),
+        torch.float32,
+        (256, 1),
+    )
+    assert metadata["qtensor.format_version"] == "1"
+
+
+def test_unusual_tensors_round_trip(path):
+    codes = torch.randint(-127, 128, (64, 64), dtype=torch.int8)
+    state = {
+        "transposed.weight": QuantizedTensor.from_float(torch.randn(64, 64).bfloat16()).t(),
+        "experts.weight": QuantizedTensor.from_float(torch.randn(3, 8, 64).bfloat16()),
+        "attn.in_proj_weight": QuantizedTensor.from_float(torch.randn(8, 64).bfloat16()),
+        "by_column.weight": QuantizedTensor.from_qdata(codes, torch.rand(64), dtype=torch.bfloat16),
+        "weight": QuantizedTensor.from_float(torch.randn(8, 64).bfloat16())[2:5],
+        "strided": torch.randn(4, 6).t(),
+        "empty": torch.empty(0, 3),
+        "also_empty": torch.empty(0, 3),
+        "step": torch.tensor(3),
+        "mask": torch.tensor([True, False, True]),
+        "phases": torch.randn(3, dtype=torch.complex64).conj(),
+        "Größe/名前": torch.randn(1).half(),
+    }
+    qtensor.save(state, path)
+    assert_same(qtensor.load_state_dict(path), state)
+
+
+class Tied(nn.Module):
+    def __init__(self, tied=True):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(96, 64), nn.Linear(64, 96, bias=False)
+        if tied:
+            self.head.weight = self.embed.weight
+
+
+@pytest.mark.parametrize("embeddings", [False, True])
+@pytest.mark.parametrize("built_tied", [False, True])
+@pytest.mark.parametrize("shard_size", [None, 100])
+def test_ties_are_stored_once_and_come_back(embeddings, built_tied, shard_size, path):
+    model, loaded = Tied(), on_meta(lambda: Tied(built_tied))
+    qtensor.quantize_(model, embeddings=embeddings)
+    qtensor.save(model, path, max_shard_size=shard_size)
+    report = qtensor.load_(loaded, path)
+    assert loaded.head.weight is loaded.embed.weight
+    assert_same(loaded.state_dict(), model.state_dict())
+    assert report.bytes_after == model.head.weight.nbytes
+    assert "head.weight" not in raw(path)[0]
+
+
+def test_tie_in_the_model_lasts_only_if_the_file_agrees(path):
+    state, model = Tied(tied=False).state_dict(), Tied()
+    qtensor.load_(model, write(path, dict.fromkeys(state, state["head.weight"])))
+    assert model.head.weight is model.embed.weight
+    qtensor.load_(model, write(path, {"embed.weight": state["embed.weight"]}))
+    assert model.head.weight is model.embed.weight
+    qtensor.load_(model, write(path, state))
+    assert_same(model.state_dict(), state)
+
+
+def test_source_metadata_is_kept(path):
+    source = {"modelspec.title": 'Füchse "v2"\n', "config": '{"layers": 2}'}
+    model = Tiny()
+    qtensor.load_(model, write(path, model.state_dict(), source))
+    qtensor.quantize_(model)
+    qtensor.save(model, path, metadata={"author": "me"})
+    assert qtensor.load_state_dict(path).metadata == source | {"author": "me", "format": "pt"}
+    assert raw(qtensor.save(qtensor.load_state_dict(path), path))[1]["config"] == source["config"]
+
+
+def test_loaded_tensors_outlive_the_file_and_are_aligned(path):
+    model, loaded = quantized(), on_meta()
+    qtensor.load_(loaded, qtensor.save(model, path))
+    qtensor.save(loaded, path)
+    assert_same(qtensor.load_state_dict(path), model.state_dict())
+    with path.open("r+b") as file:
+        file.write(bytes(path.stat().st_size))
+    assert_same(loaded.state_dict(), model.state_dict())
+    for parameter in loaded.parameters():
+        parts = (parameter.qdata, parameter.scale) if isinstance(parameter, QuantizedTensor) else [parameter]
+        assert all(part.is_contiguous() and part.data_ptr() % 16 == 0 for part in parts)
+
+
+def test_shards_replace_a_file_and_a_file_replaces_shards(path):
+    first, second = quantized(), quantized()
+    qtensor.save(first, path)
+    for model in (second, first):
+        index = qtensor.save(model, path, max_shard_size=20_000)
+        shards = set(json.loads(index.read_text())["weight_map"].values())
+        assert len(shards) == 4 and {file.name for file in path.parent.iterdir()} == {index.name, *shards}
+        for spelling in (path, index, path.parent):
+            assert_same(qtensor.load_state_dict(spelling), model.state_dict())
+    qtensor.save(second, index)
+    assert list(path.parent.iterdir()) == [path]
+
+
+def snapshot(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+@pytest.mark.parametrize(("shard_size", "failing_flush"), [(None, 0), (20_000, 0), (20_000, 2), (20_000, 4)])
+def test_full_disk_leaves_the_old_checkpoint_whole(shard_size, failing_flush, path, monkeypatch):
+    qtensor.save(quantized(), path, max_shard_size=shard_size)
+    before, flushes = snapshot(path.parent), iter(range(9))
+
+    def fsync(descriptor):
+        if next(flushes) == failing_flush:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with pytest.raises(OSError, match="No space"):
+        qtensor.save(quantized(), path, max_shard_size=shard_size)
+    assert snapshot(path.parent) == before
+
+
+KILLED_SAVE = """
+import os, sys, qtensor
+from qtensor.checkpoint import writer
+state = qtensor.load_state_dict(sys.argv[1])
+state["blocks.0.fc1.bias"] += 1
+def progress(tensors, action):
+    for key, stored in tensors.items():
+        if key == "blocks.1.fc2.weight":
+            os._exit(9)
+        yield key, stored
+writer.progress = progress
+qtensor.save(state, sys.argv[1], max_shard_size=int(sys.argv[2]))
+"""
+
+
+@pytest.mark.parametrize("shard_size", [10**9, 20_000])
+def test_kill_while_saving_over_the_source_leaves_it_whole(shard_size, path):
+    model = quantized()
+    qtensor.save(model, path, max_shard_size=shard_size)
+    killed = subprocess.run([sys.executable, "-c", KILLED_SAVE, path, str(shard_size)], cwd=ROOT)
+    assert killed.returncode == 9
+    assert_same(qtensor.load_state_dict(path.parent), model.state_dict())
+
+
+def test_old_index_cannot_make_a_save_delete_other_files(path):
+    other = write(path.with_name("other.safetensors"), {"a": torch.ones(1)})
+    writer.index_path(path).write_text(json.dumps({"weight_map": {"a": other.name}}))
+    qtensor.save(quantized(), path)
+    assert set(path.parent.iterdir()) == {path, other}
+
+
+def with_adapter(model):
+    w = model.blocks[0].fc1.weight
+    adapter = Adapter(torch.ones(4, 256, dtype=torch.int8), torch.ones(4, 1), torch.ones(64, 4))
+    adapted = QuantizedTensor(w.qdata, w.scale, w.qlayout, w.dtype, False, adapter)
+    model.blocks[0].fc1.weight = nn.Parameter(adapted, requires_grad=False)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (with_adapter, "unload_lora_"),
+        (lambda model: setattr(model.blocks[0].fc1, "_qtensor_loras", {"style": 1}), "unload_lora_"),
+        (lambda model: model.blocks[0].fc1.weight.scale.fill_(torch.nan), "NaN"),
+        (lambda model: model.blocks[0].fc1.to("meta"), "meta device"),
+        (lambda model: model.blocks[0].fc1.register_buffer("weight_scale", torch.ones(1)), "name is taken"),
+    ],
+)
+def test_what_would_not_come_back_is_refused(spoil, message, path):
+    model = quantized()
+    qtensor.save(model, path)
+    before = snapshot(path.parent)
+    spoil(model)
+    with pytest.raises(ValueError, match=rf"blocks\.0\.fc1.*{message}"):
+        qtensor.save(model, path)
+    assert snapshot(path.parent) == before
+
+
+def test_compiled_model_is_saved_under_its_own_names(path):
+    model, loaded = quantized(), on_meta()
+    qtensor.save(torch.compile(model, backend="eager"), path)
+    qtensor.load_(torch.compile(loaded, backend="eager"), path)
+    assert_same(loaded.state_dict(), model.state_dict())
+    assert_same(qtensor.load_state_dict(path), model.state_dict())
+
+
+VERSION_1 = Path(__file__).with_name("version1.safetensors")
+
+
+def version_1_contents():
+    """What `VERSION_1` holds. The file is never written again: every later release must open it."""
+    codes = (torch.arange(4 * 16).view(4, 16) * 37 % 255 - 127).to(torch.int8)
+    rows = torch.tensor([[0.5], [0.25], [2.0], [0.125]])
+
+    def weight(scale, layout):
+        return QuantizedTensor.from_qdata(codes.clone(), scale, layout, torch.bfloat16)
+
+    state = {
+        "convrot.weight": weight(rows, ConvRot(16)),
+        "convrot.bias": torch.arange(4.0).bfloat16(),
+        "single.weight": weight(torch.tensor(0.5), TensorWiseINT8(activations="float")),
+        "rows.weight": weight(rows, TensorWiseINT8(per_channel=True, activations="two_pass")),
+        "blocks.weight": weight(rows * torch.tensor([1.0, 4.0]), BlockWiseINT8(8, activations="block")),
+        "conv1d.weight": weight(rows, ConvRot(4)).t(),
+        "attn.in_proj_weight": weight(rows, TensorWiseINT8(per_channel=True)),
+    }
+    return state | {"tied.weight": state["convrot.weight"]}
+
+
+def test_format_version_1_still_opens():
+    state = qtensor.load_state_dict(VERSION_1)
+    assert_same(state, version_1_contents())
+    assert state["tied.weight"] is state["convrot.weight"]
+    assert state.metadata["title"] == "format version 1"
