@@ -14,7 +14,7 @@ Handler = TypeVar("Handler", bound=Callable[..., Any])
 # A handler takes the operation's own arguments, and returns NotImplemented to pass them on.
 ATEN_HANDLERS: dict[Any, Callable[..., Any]] = {}
 FUNCTION_HANDLERS: dict[Any, Callable[..., Any]] = {}
-# For an op without a handler of its own, "write" and "view" take `(op, args, kwargs)`.
+# For an op without a handler of its own, "collective", "write" and "view" take `(op, args, kwargs)`.
 KIND_HANDLERS: dict[str, Callable[..., Any]] = {}
 
 _fallback_allowed = ContextVar("fallback_allowed", default=True)
@@ -84,6 +84,8 @@ def dispatch(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     # Composite ops arrive whole under inference_mode.
     if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
         return result
+    if op.namespace == "c10d":
+        return KIND_HANDLERS["collective"](op, args, kwargs)
     if any(isinstance(tensor, StandIn) for tensor in written(op, args, kwargs)):
         return KIND_HANDLERS["write"](op, args, kwargs)
     if op.is_view and isinstance(args[0], StandIn):

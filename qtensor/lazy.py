@@ -54,7 +54,7 @@ def spread(w: QuantizedTensor, dtype: torch.dtype) -> Tensor:
     return values.new_empty_strided(w.shape, w.stride()).copy_(values)
 
 
-def window(values: Tensor, w: QuantizedTensor, view: Tensor) -> Tensor:
+def window(values: Tensor, w: Tensor, view: Tensor) -> Tensor:
     """The part of `values`, which is `w` spread out, that `view` of `w` covers."""
     if view.numel() == 0:
         return values.new_empty(view.shape)

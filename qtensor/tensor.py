@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from qtensor import ops
 from qtensor.dispatch import StandIn
 from qtensor.layouts import BlockWiseINT8, ConvRot, Layout, TensorWiseINT8
+from qtensor.sharding import ShardingHooks
 
 # The compiler's disk cache does not see subclass code, so this goes into every tensor's metadata.
 SOURCE_HASH = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))))
@@ -25,7 +26,7 @@ class Adapter(NamedTuple):
     up: Tensor
 
 
-class QuantizedTensor(StandIn):
+class QuantizedTensor(StandIn, ShardingHooks):
     """An operation on it means what the same operation on `dequantize()` means, or raises.
 
     The layout applies along the last axis. If `transposed`, the tensor is the transpose of such a matrix,

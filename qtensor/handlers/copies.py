@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from qtensor import ops
@@ -37,20 +38,20 @@ def to_copy(w: Tensor, **options: Any) -> Any:
 
 @implements(aten.empty_like.default)
 def empty_like(w: Tensor, **options: Any) -> Any:
-    """INT8 again, for `Module.to_empty`. It is zeroed, since a stray NaN scale would spoil a partial write."""
+    """INT8 again, for `Module.to_empty`. Zeroed, since a stray NaN scale would spoil a later edit."""
     result = _copy(aten.zeros_like.default, w, **options)
-    return _factory(aten.empty_like.default, w, **options) if result is NotImplemented else result
+    return factory(aten.empty_like.default, w, **options) if result is NotImplemented else result
 
 
-def _factory(op: Any, w: Tensor, *args: Any, dtype: Any = None, **options: Any) -> Any:
+def factory(op: Any, w: Tensor, *args: Any, dtype: Any = None, **options: Any) -> Any:
     """An op that takes only the shape, dtype and device of its operand."""
     if not isinstance(w, QuantizedTensor):
         return NotImplemented
     return op(w.qdata, *args, dtype=dtype or w.dtype, **options)
 
 
-for _name in ("zeros_like", "ones_like", "full_like", "new_empty", "new_zeros", "new_ones", "new_full"):
-    implements(getattr(aten, _name).default)(partial(_factory, getattr(aten, _name).default))
+for _name in ("zeros_like", "ones_like", "full_like", "new_empty", "new_ones", "new_full"):
+    implements(getattr(aten, _name).default)(partial(factory, getattr(aten, _name).default))
 
 
 def _gather(w: QuantizedTensor, change: Any) -> QuantizedTensor:
@@ -84,6 +85,24 @@ def index(w: Tensor, indices: list[Tensor | None]) -> Any:
     return _gather(w, lambda inner: aten.index.Tensor(inner, indices)) if axes < w.dim() else NotImplemented
 
 
+@implements(aten.constant_pad_nd.default)
+def pad(w: Tensor, widths: list[int], value: Any = 0) -> Any:
+    """Rows of zeros, or columns where one scale spans a row. DTensor evens out its shards this way."""
+    if not isinstance(w, QuantizedTensor) or value != 0 or w.transposed or w.dim() != 2 or len(widths) < 2:
+        return NotImplemented
+    columns, rows = widths[:2], [0, 0, *widths[2:]]
+    if any(columns) and not (isinstance(w.qlayout, TensorWiseINT8) and w.is_linear_weight()):
+        return NotImplemented
+    w = _gather(w, lambda inner: F.pad(inner, rows))
+    adapter = w.adapter and w.adapter._replace(down=F.pad(w.adapter.down, columns))
+    return QuantizedTensor(F.pad(w.qdata, columns), w.scale, w.qlayout, w.dtype, False, adapter)
+
+
+def with_row_scales(w: Any) -> QuantizedTensor:
+    scale = torch.atleast_1d(w.scale).expand(*w.shape[:-1], -1)
+    return QuantizedTensor(w.qdata, scale, per_row(w.qlayout), w.dtype, False, w.adapter)
+
+
 @implements(aten.embedding.default)
 def embedding(w: Tensor, indices: Tensor, *gradient_options: Any) -> Any:
     if not isinstance(w, QuantizedTensor) or w.dim() != 2 or w.transposed:
@@ -101,7 +120,7 @@ def cat(tensors: list[Any], dim: int = 0) -> Any:
         joined = cat([t(w) for w in tensors], 1 - dim)
         return joined if joined is NotImplemented else t(joined)
     adapted = any(w.up is not None for w in tensors)
-    scales = [torch.atleast_1d(w.scale).expand(*w.shape[:-1], -1) for w in tensors]
+    scales = [with_row_scales(w).scale for w in tensors]
     if dim == first.dim() - 1:
         if adapted or not isinstance(first.qlayout, BlockWiseINT8):  # only there do columns own their scales
             return NotImplemented
@@ -111,18 +130,19 @@ def cat(tensors: list[Any], dim: int = 0) -> Any:
     if first.scale.dim() == 0 and all(w.scale is first.scale for w in tensors):
         scale = first.scale.clone()
     else:
-        scale, layout = torch.cat(scales, dim), _per_row(layout)
+        scale, layout = torch.cat(scales, dim), per_row(layout)
     return QuantizedTensor(
         qdata, scale, layout, first.dtype, False, _joined_adapter(tensors) if adapted else None
     )
 
 
-def _per_row(layout: Any) -> Any:
+def per_row(layout: Any) -> Any:
+    """The layout of the same codes with a scale for each row."""
     return replace(layout, per_channel=True) if isinstance(layout, TensorWiseINT8) else layout
 
 
 def _kind(w: QuantizedTensor) -> tuple[Any, ...]:
-    return _per_row(w.qlayout), w.dtype, w.transposed, w.dim()
+    return per_row(w.qlayout), w.dtype, w.transposed, w.dim()
 
 
 def _joined_adapter(weights: list[QuantizedTensor]) -> Adapter:

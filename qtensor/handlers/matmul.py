@@ -10,6 +10,7 @@ from qtensor import ops
 from qtensor.dispatch import implements
 from qtensor.layouts import Layout
 from qtensor.layouts.helpers import compute_dtype
+from qtensor.ops.gradients import through_weight
 from qtensor.tensor import QuantizedTensor
 
 aten = torch.ops.aten
@@ -54,9 +55,18 @@ def matmul(input: Any, other: Any, **options: Any) -> Any:
     return NotImplemented
 
 
+@implements(torch.mm, Tensor.mm)
+def mm(input: Any, mat2: Any, *out_dtype: Any, **options: Any) -> Any:
+    matrices = all(isinstance(operand, Tensor) and operand.dim() == 2 for operand in (input, mat2))
+    return matmul(input, mat2, **options) if matrices and not out_dtype else NotImplemented
+
+
 @implements(aten.mm.default)
-def mm(a: Tensor, b: Tensor) -> Any:
-    return matmul(a, b) if a.dim() == b.dim() == 2 else NotImplemented
+def mm_below_autograd(a: Tensor, b: Any) -> Any:
+    """Also `a · W`, which sums over the rows of the weight, as backward does. It dequantizes in slices."""
+    if a.dim() == 2 and _takes(a, b) and a.shape[1] == b.shape[0] and a.dtype == b.dtype:
+        return through_weight(a, b.operands(), b.qlayout.rotation)
+    return mm(a, b)
 
 
 @implements(aten.mv.default)
@@ -64,9 +74,12 @@ def mv(a: Tensor, b: Tensor) -> Any:
     return matmul(a, b) if (a.dim(), b.dim()) == (2, 1) else NotImplemented
 
 
-@implements(aten.addmm.default)
-def addmm(addend: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Any:
-    if a.dim() != 2 or b.dim() != 2 or alpha == 0:
+@implements(torch.addmm, Tensor.addmm, aten.addmm.default)
+def addmm(*operands: Any, beta: Any = 1, alpha: Any = 1, **options: Any) -> Any:
+    if options or len(operands) != 3 or not all(isinstance(operand, Tensor) for operand in operands):
+        return NotImplemented
+    addend, a, b = operands
+    if a.dim() != 2 or b.dim() != 2 or isinstance(alpha, Tensor) or isinstance(beta, Tensor) or alpha == 0:
         return NotImplemented
     shape = a.shape[0], b.shape[1]
     if _takes(a, weight := _transpose(b), addend):
@@ -79,6 +92,7 @@ def addmm(addend: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float
 
 
 def _scaled_sum(weight: Any, x: Tensor, addend: Tensor, beta: float, alpha: float) -> Tensor:
+    addend = addend.to(compute_dtype(addend))
     if beta != 1:
         addend = addend * beta if beta else addend.new_zeros(())  # beta = 0 ignores NaN in the addend
     scale = None if alpha == 1 else x.new_full((), alpha, dtype=torch.float32)

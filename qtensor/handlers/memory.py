@@ -70,6 +70,20 @@ def set_data(w: Tensor, other: Tensor) -> None:
     torch.utils.swap_tensors(w, new)
 
 
+def _can_take_data(keys: Any, tensor: Tensor, other: Tensor) -> bool:
+    """`tensor.data = w` asks no subclass, and would leave a plain `tensor` with no memory. This makes it raise."""
+    if isinstance(other, StandIn) and not isinstance(tensor, StandIn):
+        return False
+    return _torch_can_take_data.call_boxed(keys, tensor, other)
+
+
+# Only calls that involve a tensor subclass or a dispatch mode have this key.
+_CHECK, _KEY = aten._has_compatible_shallow_copy_type.default, "PythonTLSSnapshot"
+_torch_can_take_data = torch.library.get_kernel(_CHECK, _KEY)
+_library = torch.library.Library("aten", "IMPL")
+_library.impl(_CHECK, _can_take_data, _KEY, with_keyset=True)
+
+
 @implements(Tensor.tolist)
 def tolist(w: StandIn) -> Any:
     check_fallback("tolist")

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from qtensor.dispatch import check_fallback, dispatch, implements
 from qtensor.lazy import DequantizedView
+from qtensor.sharding import FSDP, caller
 from qtensor.tensor import Adapter, QuantizedTensor
 
 aten = torch.ops.aten
@@ -120,8 +121,7 @@ def select(w: QuantizedTensor, dim: int, index: int) -> Any:
     return _row_view(w, lambda inner: inner.select(dim, index)) if dim < w.dim() - 1 else NotImplemented
 
 
-@implements(aten.split_with_sizes.default, aten.unsafe_split_with_sizes.default)
-@implements(aten.split.Tensor, aten.unsafe_split.Tensor)
+@implements(aten.split_with_sizes.default, aten.unsafe_split_with_sizes.default, aten.unsafe_split.Tensor)
 def split(w: Tensor, sizes: Any, dim: int = 0) -> list[Tensor]:
     sizes = [piece.shape[dim] for piece in _geometry(w).split(sizes, dim)]
     return [
@@ -156,6 +156,14 @@ def permute(w: QuantizedTensor, dims: list[int]) -> Any:
 def transpose(w: Tensor, first: int, second: int) -> Any:
     swap = {axis(w, first): axis(w, second), axis(w, second): axis(w, first)}
     return permute(w, [swap.get(dim, dim) for dim in range(w.dim())])
+
+
+@implements(aten.as_strided.default)
+@quantized_view
+def as_strided(w: QuantizedTensor, size: list[int], stride: list[int], offset: int | None = None) -> Any:
+    """All of `w`, which FSDP2 asks for in this way."""
+    same = (tuple(size), tuple(stride)) == (w.shape, w.stride()) and offset in (None, w.storage_offset())
+    return alias(w) if same else NotImplemented
 
 
 def _reshaping(op: Any) -> Callable[..., Any]:
@@ -200,7 +208,8 @@ def _geometry(w: Tensor) -> Tensor:
 def dequantized_view(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     w = args[0]
     source = w.source if isinstance(w, DequantizedView) else alias(w)
-    if op is not aten.detach.default:
+    # FSDP2 keeps a flat view of each shard, and never reads it.
+    if op is not aten.detach.default and not caller(FSDP):
         check_fallback(op)
 
     def wrap(view: Tensor) -> Tensor:
@@ -220,4 +229,4 @@ def _within(view: Tensor, w: QuantizedTensor) -> bool:
     start = view.storage_offset() - w.storage_offset()
     end = start + sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
     dense = w.qdata.is_contiguous() or (w.dim() == 2 and w.qdata.t().is_contiguous())
-    return view.numel() == 0 or (dense and 0 <= start and end < w.numel())
+    return view.numel() == 0 or (dense and start >= 0 and end < w.numel())

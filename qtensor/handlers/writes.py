@@ -1,6 +1,5 @@
 """In-place ops and `out=`: they run on floats, and what they changed is rounded back into the codes."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,7 +19,7 @@ _UPDATES = {"add", "sub", "mul", "div", "lerp", "addcmul", "addcdiv", "addmm", "
 _UPDATES |= {"baddbmm", "index_add", "scatter_add"}
 
 
-class _Edit:
+class _Draft:
     """The floats of a tensor that owns its scales, while an op works on them."""
 
     def __init__(self, w: QuantizedTensor, update: bool) -> None:
@@ -35,7 +34,7 @@ class _Edit:
         self.changed = (self.new != before) & ~(self.new.isnan() & before.isnan())
         self.new = torch.where(self.changed, self.new.float(), self.old, out=self.old)
         if not self.w.is_meta:
-            _check_finite(self.new.isfinite() | ~self.changed)
+            check_finite(self.new.isfinite() | ~self.changed)
 
     def commit(self) -> None:
         w = self.w
@@ -46,24 +45,24 @@ class _Edit:
         if w.up is not None:
             values = values - w.adapter_term()
         rounding.store_(qdata, scale, w.qlayout.rotation, values, changed, self.update)
-        _mark_changed(w)
+        mark_changed(w)
 
 
 def _widened(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def _check_finite(finite: Tensor) -> None:
+def check_finite(finite: Tensor) -> None:
     if not finite.all():
         raise ValueError("a QuantizedTensor cannot take NaN or Inf in an edit; it was left as it was")
 
 
-def _mark_changed(w: QuantizedTensor) -> None:
+def mark_changed(w: QuantizedTensor) -> None:
     """Backward passes that saved the codes must notice."""
     torch.autograd.graph.increment_version(w.inner())
 
 
-def _owner(view: Any) -> QuantizedTensor:
+def owner(view: Any) -> QuantizedTensor:
     """The tensor that holds every code whose scale a write to `view` may change."""
     w = view.source if isinstance(view, DequantizedView) else view
     if is_fake(w.qdata):
@@ -81,19 +80,21 @@ def write(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError(
             f"{op} cannot reshape a QuantizedTensor in place; use the op that makes a view"
         )
+    if op.namespace == "_c10d_functional":
+        raise NotImplementedError(f"{op} would write to a QuantizedTensor after returning; dequantize() it")
     name = op.overloadpacket.__name__.removeprefix("_foreach_").rstrip("_")
-    return _edit(op, args, kwargs, name in _UPDATES)
+    return edit(op, args, kwargs, name in _UPDATES, written(op, args, kwargs))
 
 
-def _edit(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], update: bool) -> Any:
-    outputs = written(op, args, kwargs)
+def edit(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], update: bool, outputs: list[Tensor]) -> Any:
+    """Run `op`, which writes to `outputs`. If it fails, no `QuantizedTensor` has changed."""
     targets = [tensor for tensor in outputs if isinstance(tensor, StandIn)]
-    edits: dict[int, _Edit] = {}
+    drafts: dict[int, _Draft] = {}
     floats = {id(tensor): tensor for tensor in outputs}
     for target in targets:
-        owner = _owner(target)
-        edit = edits[id(owner.qdata)] = edits.get(id(owner.qdata)) or _Edit(owner, update)
-        floats[id(target)] = window(edit.new, owner, target)
+        whole = owner(target)
+        draft = drafts[id(whole.qdata)] = drafts.get(id(whole.qdata)) or _Draft(whole, update)
+        floats[id(target)] = window(draft.new, whole, target)
 
     def operand(tensor: Tensor) -> Tensor:
         if id(tensor) in floats:
@@ -108,47 +109,9 @@ def _edit(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], update: bool) 
     for target in targets:
         if (shape := floats[id(target)].shape) != target.shape:
             raise RuntimeError(f"{op} cannot resize a QuantizedTensor from {target.shape} to {shape}")
-    for edit in edits.values():
-        edit.check()
-    for edit in edits.values():
-        edit.commit()
+    for draft in drafts.values():
+        draft.check()
+    for draft in drafts.values():
+        draft.commit()
     originals = {id(floats[id(target)]): target for target in targets}
     return tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
-
-
-@implements(aten.copy_.default)
-def copy_(w: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
-    """Replace all of `w`: with the source's own codes if they fit, else rounding to nearest."""
-    if not isinstance(w, QuantizedTensor) or w._partial or w.dim() == 0:
-        return NotImplemented
-    if not _same_format(w, source):
-        if getattr(source, "up", None) is not None:  # rounding to nearest would erase the adapter
-            return _edit(aten.copy_.default, (w, source), {}, update=True)
-        source = _quantized_like(_owner(w), source)
-        if not _same_format(w, source):
-            return NotImplemented
-    assert isinstance(source, QuantizedTensor)
-    for mine, theirs in zip(w.inner(), source.inner(), strict=False):
-        mine.copy_(theirs.reshape(mine.shape), non_blocking)
-    if w.up is not None and source.up is None:
-        w.up.zero_()
-    _mark_changed(w)
-    return w
-
-
-def _same_format(w: QuantizedTensor, other: Tensor) -> bool:
-    if not isinstance(other, QuantizedTensor) or (w.shape, w.transposed) != (other.shape, other.transposed):
-        return False
-    if w.qlayout != replace(other.qlayout, activations=w.qlayout.activations):
-        return False
-    shapes = [[t.shape if t.numel() != 1 else () for t in tensor.inner()] for tensor in (w, other)]
-    return shapes[0][: len(shapes[1])] == shapes[1]
-
-
-def _quantized_like(w: QuantizedTensor, source: Tensor) -> Tensor:
-    values = source.dequantize() if isinstance(source, StandIn) else source
-    values = values.to(w.device, values.dtype if values.is_floating_point() else w.dtype).expand(w.shape)
-    result = QuantizedTensor.from_float(values.t() if w.transposed else values, w.qlayout)
-    if not w.is_meta:
-        _check_finite(result.scale.isfinite())
-    return result.t() if w.transposed else result

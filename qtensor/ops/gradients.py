@@ -44,7 +44,8 @@ input_gradient = define(
 )
 
 
-def _through_weight(grad: Tensor, weight: Weight, group_size: int) -> Tensor:
+def through_weight(grad: Tensor, weight: Weight, group_size: int) -> Tensor:
+    """`grad · W`, adapter included."""
     result = input_gradient(grad, weight.qdata, weight.scale, group_size)
     if weight.up is None:
         return result
@@ -79,11 +80,13 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, spec: Any, *leaves: Any) -> tuple[Tensor, ...]:
         source, rest = tree_unflatten(leaves, spec)
         ctx.spec = spec
-        ctx.settings = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         # Like a float layer with a frozen weight, a plain call keeps no activation.
         kept = source._replace(xs=[None]) if _is_plain(source) and rest.residual_scale is None else source
         saved = tree_flatten((kept, rest._replace(residual=None)))[0]
-        ctx.save_for_backward(*(leaf if isinstance(leaf, Tensor) else None for leaf in saved))
+        # Autograd refuses to save inference tensors, which a model quantized under inference_mode is made of.
+        tracked = [isinstance(leaf, Tensor) and not leaf.is_inference() for leaf in saved]
+        ctx.settings = [None if track else leaf for leaf, track in zip(saved, tracked, strict=True)]
+        ctx.save_for_backward(*(leaf if track else None for leaf, track in zip(saved, tracked, strict=True)))
         return tuple(linear(*source, *rest))
 
     @staticmethod
@@ -99,7 +102,7 @@ class _Linear(torch.autograd.Function):
             grads = (grads[0] * rest.residual_scale,)
         if any(tree_flatten(needs_source)[0]):
             pairs = zip(grads, rest.projections(), strict=True)
-            first, *others = (_through_weight(g.to(source.dtype), w, source.group_size) for g, w in pairs)
+            first, *others = (through_weight(g.to(source.dtype), w, source.group_size) for g, w in pairs)
             source = _through_prologue(source, sum(others, first))
         biases = [slot for grad in grads for slot in Weight(grad, grad, bias=grad)]
         result = tree_flatten((source, Linear(None, biases, grad_residual, grad_scale)))[0]

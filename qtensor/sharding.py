@@ -1,0 +1,81 @@
+"""The methods that FSDP2 and torch.distributed.checkpoint look for on a `QuantizedTensor`."""
+
+import inspect
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+FSDP = "fsdp._fully_shard._fsdp_param"
+
+
+def caller(module: str) -> FrameType | None:
+    """The innermost running frame of `torch.distributed.<module>`, if the call came from there."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__") != f"torch.distributed.{module}":
+        frame = frame.f_back
+    return frame
+
+
+class _AnySize(tuple[int, ...]):
+    def __ne__(self, other: object) -> bool:
+        return False
+
+
+class _GatherInput(NamedTuple):
+    """On an uneven shard FSDP2 demands the weight's own padded size of every input, even of the scales."""
+
+    tensor: Tensor
+
+    def size(self) -> _AnySize:
+        return _AnySize(self.tensor.shape)
+
+    def view(self, size: int) -> Tensor:
+        return self.tensor.reshape(size)
+
+
+class ShardingHooks:
+    """FSDP2 gathers each inner tensor by rows. An adapter's `down` is the same on every rank."""
+
+    def fsdp_pre_all_gather(
+        self: Any, mesh: Any, outer_size: torch.Size, outer_stride: Any, module: Any, mp_policy: Any
+    ) -> tuple[tuple[_GatherInput, ...], int]:
+        missing = -(-outer_size[0] // mesh.size(-1)) - len(self)
+
+        def padded(rows: Tensor) -> Tensor:
+            return F.pad(rows, (0, 0, 0, missing)) if missing else rows
+
+        inputs = [padded(self.qdata), padded(self.scale)]
+        if self.up is not None:
+            inputs += [self.down, self.down_scale, padded(self.up).to(mp_policy.param_dtype or self.dtype)]
+        return tuple(map(_GatherInput, inputs)), outer_size[0]
+
+    def fsdp_post_all_gather(
+        self: Any, gathered: tuple[Tensor, ...], N: int, dtype: torch.dtype, *, out: Any = None
+    ) -> Any:
+        if out is not None:
+            return None  # it is made of views of `gathered`, which FSDP2 has just refilled
+        names, (layout, _, *context) = self.__tensor_flatten__()
+        inner = {
+            name: tensor[: len(self.down) if name.startswith("down") else N]
+            for name, tensor in zip(names, gathered, strict=True)
+        }
+        return self.__tensor_unflatten__(inner, (layout, dtype, *context), None, None), ()
+
+    def __get_tensor_shard__(self: Any, index: Any) -> Tensor:
+        """A load may fill the weight in pieces that share scales. Cleared first, it takes their codes as is."""
+        if frame := caller("checkpoint.state_dict_loader"):
+            cleared = frame.f_locals.setdefault("qtensor_cleared", set())  # lasts as long as this load
+            if self.data_ptr() not in cleared:
+                cleared.add(self.data_ptr())
+                self.qdata.zero_()
+                if (
+                    self.up is not None
+                    and not self.is_meta
+                    and (self._whole is None or not self._whole.qdata.any())
+                ):
+                    self.up.zero_()
+                    self.down.zero_()
+        return self
