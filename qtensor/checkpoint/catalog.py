@@ -28,7 +28,16 @@ from qtensor.report import LayerReport
 from qtensor.tensor import QuantizedTensor
 
 # Those that go by a marker or by a name of their own come before those that go by common names.
-_READERS = (comfy, quanto, torchao, bitsandbytes, ai_toolkit, compressed_tensors, sdnq)
+_READERS = (
+    comfy.find,
+    comfy.find_legacy,
+    quanto.find,
+    torchao.find,
+    bitsandbytes.find,
+    ai_toolkit.find,
+    compressed_tensors.find,
+    sdnq.find,
+)
 _OWN_KEYS = (container.VERSION_KEY, container.CHECKSUMS_KEY, container.TIES_KEY, container.DTYPE_KEY)
 _QUANTIZATION_PART = re.compile(r"weight[._]|scale|zero|svd_|smooth|g_idx")
 _PACKED = re.compile(r"(?:^|(?<=\.))(qweight|weight_packed|weight\._data\..*|weight\._scale|_weight_scale)$")
@@ -60,11 +69,14 @@ def read_catalog(source: Source) -> Catalog:
         wangp_ties = _aliases(quanto.header_json(source, quanto.TIES_KEY), source.tensors)
         pool = source.tensors | wangp_ties
         catalog = Catalog(str(source), {}, {}, free_metadata(source.metadata), torch.float32)
-        for reader in _READERS:
-            for key, decode in reader.find(source, pool):
+        # In qtensor's own files, what has no marker is a plain tensor, whatever its name.
+        own = all(container.VERSION_KEY in header for header in source.headers)
+        for find in [comfy.find] if own else _READERS:
+            for key, decode in find(source, pool):
                 if key not in catalog.broken:
                     _add(catalog, key, decode, Parts(pool, stem_of(key)))
-        _refuse_leftovers(catalog, pool)
+        if not own:
+            _refuse_leftovers(catalog, pool)
         catalog.dtype = _float_dtype(source, pool)
         tensors = {key: value for key, value in (pool | catalog.tensors).items() if key not in catalog.broken}
         ties = parse_json(source.metadata.get(container.TIES_KEY, "{}"), container.TIES_KEY)

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,8 +22,9 @@ VERSION_KEY, CHECKSUMS_KEY = "qtensor.format_version", "qtensor.checksums"
 TIES_KEY, DTYPE_KEY = "qtensor.ties", "qtensor.dtype"
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 MAX_TENSORS = 200_000
-_CHUNK = 2**19  # hashed while still in the processor's cache
-_DAMAGED = "the file is damaged, or another program changed it (verify=False reads it as it is)"
+# Reading a cached file is bound by page faults, which threads share. A chunk is hashed as others are read.
+_CHUNK, _THREADS = 2**22, 4
+_DAMAGED = "the file is damaged, or another program changed it (verify=False or --no-verify reads it anyway)"
 
 DTYPES = {
     "BOOL": torch.bool,
@@ -45,9 +47,15 @@ def raw_bytes(tensor: Tensor) -> Any:
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
 
 
-def start_checksum(tensor: Tensor) -> xxhash.xxh3_64:
+def _start_checksum(tensor: Tensor) -> xxhash.xxh3_64:
     """A tensor's checksum covers its dtype and shape, as in `I8[64,256]`, and then its bytes."""
     return xxhash.xxh3_64(f"{DTYPE_NAMES[tensor.dtype]}[{','.join(map(str, tensor.shape))}]".encode())
+
+
+def tensor_checksum(tensor: Tensor) -> str:
+    checksum = _start_checksum(tensor)
+    checksum.update(raw_bytes(tensor))
+    return checksum.hexdigest()
 
 
 def text_checksum(text: str) -> str:
@@ -81,6 +89,13 @@ def open_file(path: Path, verify: bool = True) -> tuple[dict[str, Stored], dict[
         tensors[key] = Stored(template, read, template.nbytes)
         offset += template.nbytes  # safetensors has checked that the tensors leave no gaps
     return tensors, metadata
+
+
+def check_loaded(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
+    """Verify a file that another library has read, if qtensor wrote it."""
+    for key, expected in _checksums(metadata, tensors, verify=True).items():
+        if tensor_checksum(tensors[key].cpu()) != expected:
+            raise ValueError(f"{key!r}: the checksum does not match; {_DAMAGED}")
 
 
 def _stamp(file: Any) -> tuple[int, ...]:
@@ -142,17 +157,21 @@ def _read(
     device: torch.device,
 ) -> Tensor:
     tensor = torch.empty(template.shape, dtype=template.dtype, device="cpu")
-    buffer, checksum = memoryview(raw_bytes(tensor)), start_checksum(tensor)
-    with blame(path, key), path.open("rb") as file:
-        file.seek(offset)
-        for start in range(0, len(buffer), _CHUNK):
-            chunk = buffer[start : start + _CHUNK]
-            if file.readinto(chunk) != len(chunk):
-                raise ValueError("the file is truncated")
+    buffer, checksum = memoryview(raw_bytes(tensor)), _start_checksum(tensor)
+
+    def fill(start: int) -> memoryview:
+        chunk = buffer[start : start + _CHUNK]
+        with path.open("rb") as file:
+            file.seek(offset + start)
+            if file.readinto(chunk) != len(chunk) or _stamp(file) != stamp:
+                raise ValueError("the file changed while it was being read")
+        return chunk
+
+    starts = range(0, len(buffer), _CHUNK)
+    with blame(path, key), ThreadPoolExecutor(_THREADS) as pool:
+        for chunk in pool.map(fill, starts) if len(starts) > 1 else map(fill, starts):
             if expected is not None:
                 checksum.update(chunk)
-        if _stamp(file) != stamp:
-            raise ValueError("the file changed while it was being read")
         if expected is not None and checksum.hexdigest() != expected:
             raise ValueError(f"the checksum does not match; {_DAMAGED}")
     return tensor.to(device)

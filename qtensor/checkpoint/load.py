@@ -15,7 +15,7 @@ from qtensor.checkpoint.matching import Match, match
 from qtensor.checkpoint.models import METADATA_ATTRIBUTE, Slot, find_slots, refuse_adapters
 from qtensor.checkpoint.names import KeyMapping
 from qtensor.checkpoint.source import PathLike, open_source
-from qtensor.checkpoint.stored import CPU, Stored, progress
+from qtensor.checkpoint.stored import CPU, Stored, as_dtype, progress
 from qtensor.ops.arguments import check_activations
 from qtensor.report import Report
 from qtensor.tensor import QuantizedTensor
@@ -29,11 +29,13 @@ class LoadReport(Report):
 
     missing: tuple[str, ...] = ()
     unexpected: tuple[str, ...] = ()
+    prefix: str = ""
 
     def summary(self) -> str:
         requantized = [layer.name for layer in self.layers if layer.reason.startswith("requantized")]
         notes = {"requantized": requantized, "missing": self.missing, "unexpected": self.unexpected}
         lines = [f"{len(keys)} {label}: {listing(keys, 3)}" for label, keys in notes.items() if keys]
+        lines += [f"read the keys under {self.prefix!r} only"] if self.prefix else []
         return "\n".join([super().summary(), *lines])
 
 
@@ -56,7 +58,7 @@ def load_state_dict(
 
     With `dtype`, all float tensors take it. `activations` replaces the mode that each layer was saved with.
     """
-    return read_all(_open(path, activations, verify), torch.device(device or CPU), dtype)
+    return read_all(_open(path, activations, verify), CPU if device is None else torch.device(device), dtype)
 
 
 def read_all(catalog: Catalog, device: torch.device, dtype: torch.dtype | None) -> StateDict:
@@ -79,6 +81,7 @@ def load_(
     device: Device = None,
     strict: bool = True,
     key_mapping: KeyMapping = None,
+    prefix: str | None = None,
     activations: str | None = None,
     verify: bool = True,
 ) -> LoadReport:
@@ -86,12 +89,13 @@ def load_(
 
     The model may be on the meta device. Nothing changes until everything is read and checked. `key_mapping`
     renames the file's keys: a dict of dotted parts, or a function that may return `None` to skip a key.
+    `prefix` is where the model's keys start in a file of several models; by default it is found.
     `activations` replaces the mode that each layer was saved with. `verify` checks qtensor's checksums.
     """
     refuse_adapters(model)
     catalog, slots = _open(path, activations, verify), find_slots(model)
     with blame(catalog.name):
-        found = match(catalog, slots, key_mapping)
+        found = match(catalog, slots, key_mapping, prefix)
     _check_complete(catalog.name, found, slots, strict)
     values = _read_values(found.tensors, slots, device)
     rows = {
@@ -104,7 +108,9 @@ def load_(
     for key, value in values.items():
         setattr(slots[key].module, slots[key].attribute, value)
     setattr(model, METADATA_ATTRIBUTE, catalog.metadata)
-    return LoadReport(tuple(reversed(rows.values())), tuple(found.missing), tuple(found.unexpected))
+    return LoadReport(
+        tuple(reversed(rows.values())), tuple(found.missing), tuple(found.unexpected), found.prefix
+    )
 
 
 def _open(path: PathLike, activations: str | None, verify: bool) -> Catalog:
@@ -136,9 +142,7 @@ def _check_complete(name: str, found: Match, slots: dict[str, Slot], strict: boo
 
 def _read(stored: Stored, device: torch.device, dtype: torch.dtype) -> Tensor:
     value = stored.read(device if device.type == "cuda" else CPU)  # other accelerators lack FP8
-    if isinstance(value, QuantizedTensor):  # `to` would copy the codes
-        return QuantizedTensor(value.qdata, value.scale, value.qlayout, dtype, value.transposed).to(device)
-    return value.to(device, dtype)
+    return as_dtype(value, dtype).to(device)
 
 
 def _read_values(tensors: dict[str, Stored], slots: dict[str, Slot], device: Device) -> dict[str, Tensor]:

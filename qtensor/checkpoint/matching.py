@@ -23,12 +23,13 @@ class Match:
     tensors: dict[str, Stored]
     missing: list[str]
     unexpected: list[str]
+    prefix: str
 
 
-def match(catalog: Catalog, slots: dict[str, Slot], key_mapping: KeyMapping) -> Match:
+def match(catalog: Catalog, slots: dict[str, Slot], key_mapping: KeyMapping, prefix: str | None) -> Match:
     """Keys outside the model's prefix are another model's, and are passed over."""
     names = rename([*catalog.tensors, *catalog.broken], key_mapping)
-    prefix = find_prefix(names, slots)
+    prefix = find_prefix(names, slots) if prefix is None else prefix and prefix.removesuffix(".") + "."
     names = {new.removeprefix(prefix): old for new, old in names.items() if new.startswith(prefix)}
     for old in names.values():
         if old in catalog.broken:
@@ -42,7 +43,7 @@ def match(catalog: Catalog, slots: dict[str, Slot], key_mapping: KeyMapping) -> 
     found = {key: found.get(key) or tied[id(s.tensor)] for key, s in slots.items() if id(s.tensor) in tied}
     missing = [key for key, s in slots.items() if key not in found and (s.persistent or s.tensor.is_meta)]
     used = set(found.values())
-    return Match(found, missing, [names[key] for key, stored in spare.items() if stored not in used])
+    return Match(found, missing, [names[key] for key, stored in spare.items() if stored not in used], prefix)
 
 
 def _regroup(found: dict[str, Stored], spare: dict[str, Stored], slots: dict[str, Slot]) -> None:

@@ -68,5 +68,5 @@ def find_prefix(keys: Collection[str], wanted: Collection[str]) -> str:
     if usual := [prefix for prefix in PREFIXES if prefix in best or not best]:
         return usual[0]
     if len(best) > 1:
-        raise ValueError(f"the model fits under {listing(best)}; choose with key_mapping={{{best[0]!r}: ''}}")
+        raise ValueError(f"the model fits under {listing(best)}; choose one with prefix=")
     return best[0]

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from qtensor.tensor import QuantizedTensor
+
 CPU = torch.device("cpu")
 
 
@@ -48,6 +50,21 @@ def derive(function: Callable[..., Tensor], *parts: Stored | None) -> Stored:
         given[0].format,
         any(part.requantized for part in given),
     )
+
+
+def group_ties(tensors: Mapping[str, Stored]) -> dict[Stored, list[str]]:
+    """Each tensor once, with all its keys."""
+    keys: dict[Stored, list[str]] = {}
+    for key, stored in tensors.items():
+        keys.setdefault(stored, []).append(key)
+    return keys
+
+
+def as_dtype(value: Tensor, dtype: torch.dtype) -> Tensor:
+    """`value.to(dtype)` without a copy of the codes."""
+    if isinstance(value, QuantizedTensor):
+        return QuantizedTensor(value.qdata, value.scale, value.qlayout, dtype, value.transposed)
+    return value.to(dtype)
 
 
 def progress(tensors: Mapping[str, Stored], action: str) -> Iterator[tuple[str, Stored]]:

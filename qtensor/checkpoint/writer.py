@@ -10,14 +10,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import torch
 from torch import Tensor
 
 from qtensor.checkpoint import container
 from qtensor.checkpoint.errors import CheckpointError
 from qtensor.checkpoint.formats.native import encode
 from qtensor.checkpoint.source import INDEX_SUFFIX, PathLike, index_path, read_index
-from qtensor.checkpoint.stored import CPU, Stored, progress
+from qtensor.checkpoint.stored import CPU, Stored, group_ties, progress
 from qtensor.tensor import QuantizedTensor
 
 Plan = dict[str, dict[str, Tensor]]  # for each key, the templates of the plain tensors that stand for it
@@ -36,16 +35,13 @@ def write(
     path: Path,
     metadata: Mapping[str, str],
     max_shard_size: int | None = None,
-    device: torch.device = CPU,
 ) -> Path:
-    """Write the tensors, read on `device`, and return the file or the index."""
-    names: dict[Stored, list[str]] = {}
-    for key, stored in tensors.items():
-        names.setdefault(stored, []).append(key)
+    """Write the tensors, and return the file or the index."""
+    names = group_ties(tensors)
     unique = {keys[0]: stored for stored, keys in names.items()}
     shards = _plan_shards(unique, max_shard_size)
     metadata = _own_metadata(metadata, names)
-    stream = (encode(key, stored.read(device)) for key, stored in progress(unique, "Writing"))
+    stream = (encode(key, stored.read(CPU)) for key, stored in progress(unique, "Writing"))
     path.parent.mkdir(parents=True, exist_ok=True)
     old = [path, index_path(path), *_old_shards(index_path(path))]
     if len(shards) == 1:
@@ -112,14 +108,12 @@ def _write_shard(
     start = len(_header(entries, metadata, checksums))
     for _ in plan:
         for name, part in next(stream).items():
-            data = container.raw_bytes(part.detach().resolve_conj().resolve_neg().contiguous().cpu())
+            data = part.detach().resolve_conj().resolve_neg().contiguous().cpu()
             if (part.shape, part.dtype) != (templates[name].shape, templates[name].dtype):
                 raise RuntimeError(f"{name!r} changed shape or dtype while it was being written")
-            checksum = container.start_checksum(part)
-            checksum.update(data)
-            checksums[name] = checksum.hexdigest()
+            checksums[name] = container.tensor_checksum(data)
             file.seek(start + entries[name]["data_offsets"][0])
-            file.write(data)
+            file.write(container.raw_bytes(data))
     file.seek(0)
     file.write(header := _header(entries, metadata, checksums))
     return container.text_checksum(header[8:].decode())

@@ -34,10 +34,17 @@ def find(source: Source, pool: dict[str, Stored]) -> Found:
     for stem in dict.fromkeys([*stems_with(pool, MARKER), *headers]):
         key = stem[:-1] if stem + "weight" not in pool and stem[:-1] in pool else stem + "weight"
         yield key, partial(_marked, key, headers.get(stem))
+
+
+def find_legacy(source: Source, pool: dict[str, Stored]) -> Found:
+    """Under the prefix of a `scaled_fp8` tensor every FP8 matrix has a scale. Some writers omit it."""
     flags = {stem: pool.pop(stem + "scaled_fp8") for stem in stems_with(pool, "scaled_fp8")}
-    for stem in stems_with(pool, "scale_weight"):
-        weight_only = any(stem.startswith(prefix) and flag.shape == (2,) for prefix, flag in flags.items())
-        yield stem + "weight", partial(_legacy, weight_only)
+    for stem in stems_with(pool, "weight"):
+        codes, scaled = pool[stem + "weight"], stem + "scale_weight" in pool
+        above = [flag.shape for prefix, flag in flags.items() if stem.startswith(prefix)]
+        fp8 = codes.dtype in FP8
+        if (scaled and (fp8 or above)) or (above and fp8 and len(codes.shape) == 2):
+            yield stem + "weight", partial(_legacy, (2,) in above)
 
 
 def _marked(key: str, header: dict[str, Any] | None, layer: Parts) -> Stored:

@@ -6,7 +6,16 @@ from typing import Any
 
 from qtensor.checkpoint.formats.affine import Extras, weight
 from qtensor.checkpoint.formats.markers import HEADER_KEY, MARKER
-from qtensor.checkpoint.formats.parts import CODES, Found, Parts, matrix_shape, per_block, per_row, stems_with
+from qtensor.checkpoint.formats.parts import (
+    CODES,
+    Found,
+    Parts,
+    matrix_shape,
+    per_block,
+    per_row,
+    stems_of_codes,
+    stems_with,
+)
 from qtensor.checkpoint.jsontext import field
 from qtensor.checkpoint.source import Source
 from qtensor.checkpoint.stored import Stored
@@ -14,7 +23,7 @@ from qtensor.checkpoint.stored import Stored
 
 def find(source: Source, pool: dict[str, Stored]) -> Found:
     marked = HEADER_KEY in source.metadata or bool(stems_with(source.tensors, MARKER))
-    for stem in stems_with(pool, "weight_scale"):
+    for stem in stems_of_codes(pool, "weight_scale"):
         yield stem + "weight", partial(_decode, source, marked)
 
 

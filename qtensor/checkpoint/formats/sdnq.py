@@ -8,22 +8,29 @@ import torch
 from torch import Tensor
 
 from qtensor.checkpoint.formats.affine import Extras, weight
-from qtensor.checkpoint.formats.parts import CODES, Found, Parts, matrix_shape, per_row, shaped, stems_with
+from qtensor.checkpoint.formats.parts import (
+    CODES,
+    Found,
+    Parts,
+    matrix_shape,
+    per_row,
+    shaped,
+    stems_of_codes,
+)
 from qtensor.checkpoint.jsontext import field
 from qtensor.checkpoint.source import Source
 from qtensor.checkpoint.stored import Stored, derive
 
 
 def find(source: Source, pool: dict[str, Stored]) -> Found:
-    for stem in stems_with(pool, "scale"):
-        if stem + "weight" in pool and pool[stem + "weight"].template.itemsize == 1:
-            yield stem + "weight", partial(_decode, source)
+    for stem in stems_of_codes(pool, "scale"):
+        yield stem + "weight", partial(_decode, source)
 
 
 def _decode(source: Source, layer: Parts) -> Stored:
-    codes, scale = layer.take("weight", CODES), layer.floats("scale")
+    codes, scale = layer.take("weight", (*CODES, torch.uint8)), layer.floats("scale")
     if source.quantization_config.get("quant_method") != "sdnq":
-        if not scale.shape:  # OneTrainer's layers; SDNQ's scales keep their axes
+        if not scale.shape and codes.dtype in CODES:  # OneTrainer's layers; SDNQ's scales keep their axes
             return weight("onetrainer", codes, per_row(scale, matrix_shape(codes)[0]))
         raise ValueError(
             "it is an SDNQ layer, whose rotation only the model's quantization_config.json (or config.json) "
@@ -32,6 +39,10 @@ def _decode(source: Source, layer: Parts) -> Stored:
     config = _settings(source.quantization_config, layer.stem + "weight")
     if field(config, "use_codebook", bool, False):
         raise ValueError("SDNQ's codebooks are not supported")
+    # Narrower codes are packed into uint8 too, and the side file may give any layer such a type.
+    plain_uint8 = config.get("weights_dtype") == "uint8" and not config.get("modules_dtype_dict")
+    if codes.dtype == torch.uint8 and not (plain_uint8 and "zero_point" in layer):
+        raise ValueError("SDNQ's packed codes, of fewer than 8 bits, are not supported")
     matmul = field(config, "use_quantized_matmul", bool, False)
     if len(codes.shape) == 2 and scale.shape == (1, 1) and matmul:
         raise ValueError("with a single scale, SDNQ's file does not show whether the codes are transposed")

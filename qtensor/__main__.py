@@ -1,0 +1,5 @@
+"""`python -m qtensor`."""
+
+from qtensor.cli import main
+
+raise SystemExit(main())

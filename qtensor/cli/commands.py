@@ -1,0 +1,92 @@
+"""The command line's arguments, and `qtensor convert`."""
+
+import argparse
+import io
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from qtensor.checkpoint import convert
+from qtensor.cli.doctor import doctor
+from qtensor.cli.inspection import inspect, printable
+from qtensor.layouts import BlockWiseINT8, ConvRot, TensorWiseINT8
+
+_LAYOUTS = {
+    "convrot": ConvRot(),
+    **{f"convrot{size}": ConvRot(size) for size in (16, 64, 256)},
+    "per-channel": TensorWiseINT8(per_channel=True),
+    "tensorwise": TensorWiseINT8(),
+    "blockwise": BlockWiseINT8(),
+}
+_SOURCE = "a safetensors file, a sharded index or a folder"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return the exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a Windows pipe cannot encode every name
+    options = vars(_parser().parse_args(argv))
+    try:
+        return options.pop("command")(**options)
+    except (ValueError, OSError) as error:
+        print(f"qtensor: {printable(str(error))}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="qtensor", description="INT8 checkpoints, and a check of the set-up."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    _convert_arguments(
+        commands.add_parser("convert", help="write a model as an INT8 file that ComfyUI reads")
+    )
+    sub = commands.add_parser("inspect", help="show a checkpoint's format, layouts and sizes")
+    sub.add_argument("path", metavar="FILE", help=_SOURCE)
+    sub.add_argument("--json", dest="as_json", action="store_true", help="print JSON, not a table")
+    sub.add_argument("--verify", action="store_true", help="also read every tensor and check it")
+    sub.set_defaults(command=inspect)
+    sub = commands.add_parser("doctor", help="check and time the backend on each device")
+    sub.set_defaults(command=doctor)
+    return parser
+
+
+def _convert_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", metavar="IN", help=_SOURCE)
+    add("target", metavar="OUT", help="the safetensors file to write")
+    add("--layout", choices=_LAYOUTS, help="default: convrot, and quantized layers keep their codes")
+    add("--activations", choices=("row", "block", "two_pass", "float"), help="default: row, or as saved")
+    add("--include", action="append", metavar="PATTERN", help="quantize these layers, not the default ones")
+    add("--exclude", action="append", metavar="PATTERN", help="leave these layers as they are")
+    add("--max-shard-size", type=_size, metavar="SIZE", help="such as 5GB; ComfyUI needs a single file")
+    add("--device", type=_device, help="where to quantize; default: the GPU if there is one")
+    add("--dry-run", action="store_true", help="show what would be done, and write nothing")
+    add("--force", dest="overwrite", action="store_true", help="replace OUT if it exists")
+    add("--no-verify", dest="verify", action="store_false", help="ignore the checksums in IN")
+    parser.set_defaults(command=_convert)
+
+
+def _size(text: str) -> int:
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMG]?)B?", text.upper())):
+        raise argparse.ArgumentTypeError(f"expected a size such as 5GB or 500MB, got {text!r}")
+    return int(float(match[1]) * 1000 ** " KMG".index(match[2] or " "))
+
+
+def _device(name: str) -> torch.device:
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError) as error:  # a build without CUDA asserts
+        raise argparse.ArgumentTypeError(f"cannot use {name!r}: {error}") from error
+
+
+def _convert(source: str, target: str, layout: str | None, **options: Any) -> int:
+    report = convert(source, target, _LAYOUTS[layout] if layout else None, **options)
+    print(printable(str(report)))
+    print("Dry run: nothing was written." if options["dry_run"] else f"Wrote {target}")
+    return 0
