@@ -1,0 +1,101 @@
+"""What the diffusers and the transformers integration share. It imports neither."""
+
+from collections.abc import Mapping
+from enum import StrEnum
+from typing import Any, Self
+
+from torch import Tensor, nn
+
+from qtensor.checkpoint.catalog import read_catalog
+from qtensor.checkpoint.container import FORMAT_VERSION, check_version
+from qtensor.checkpoint.formats.native import describe, encode, layout_from
+from qtensor.checkpoint.load import read_all
+from qtensor.checkpoint.source import Source
+from qtensor.checkpoint.stored import CPU, Stored
+from qtensor.layers import Patterns, choose_layouts, find_layers
+from qtensor.layouts import ConvRot, Layout
+from qtensor.quantize import quantize_weight
+from qtensor.tensor import QuantizedTensor
+
+
+class Method(StrEnum):
+    QTENSOR = "qtensor"
+
+
+class Settings:
+    """The arguments of `qtensor.quantize_`, in a form that `config.json` can hold."""
+
+    def __init__(
+        self,
+        layout: Layout = ConvRot(),
+        *,
+        include: Patterns = None,
+        exclude: Patterns = None,
+        rules: Mapping[str, Layout | None] | None = None,
+        embeddings: bool = False,
+    ) -> None:
+        self.quant_method = Method.QTENSOR
+        self.layout, self.rules, self.embeddings = layout, dict(rules or {}), embeddings
+        self.include, self.exclude = (
+            p if p is None or isinstance(p, str) else [*p] for p in (include, exclude)
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        # Rules are a list, since the hosts sort the keys of an object and the first rule wins.
+        rules = [[pattern, layout and describe(layout)] for pattern, layout in self.rules.items()]
+        plain = {"quant_method": self.quant_method.value, "format_version": FORMAT_VERSION}
+        return vars(self) | plain | {"layout": describe(self.layout), "rules": rules}
+
+    @classmethod
+    def from_dict(cls, config: Mapping[str, Any]) -> Self:
+        check_version(config.get("format_version", FORMAT_VERSION))
+        return cls(
+            layout_from(config["layout"]) if "layout" in config else ConvRot(),
+            rules={pattern: layout and layout_from(layout) for pattern, layout in config.get("rules", ())},
+            **{name: config[name] for name in ("include", "exclude", "embeddings") if name in config},
+        )
+
+
+class Choice(dict[str, tuple[Layout, bool]]):
+    """For the key of each weight to quantize, its layout and whether the layer stores it transposed."""
+
+    @classmethod
+    def of(cls, model: nn.Module, settings: Settings) -> Self:
+        layers = find_layers(model)
+        patterns = settings.include, settings.exclude, settings.rules
+        layouts = choose_layouts(model, layers, settings.layout, *patterns, settings.embeddings)
+        return cls(
+            (f"{owner.name}.{owner.attribute}", (layout, layer.transposed))
+            for layer, layout in zip(layers, layouts, strict=True)
+            for owner in layer.owners
+            if isinstance(layout, Layout)
+        )
+
+    def parameter(self, key: str, value: Tensor, device: Any = None) -> nn.Parameter:
+        """`value` in INT8 on `device`, sharing no memory with the file that it came from."""
+        if isinstance(value, QuantizedTensor):
+            weight: Any = value.to(device, copy=True)
+        else:
+            weight = quantize_weight(value.to(device), *self[key])
+            if not weight.scale.isfinite().all():
+                raise ValueError(f"the weight {key!r} holds NaN or Inf")
+        return nn.Parameter(weight, requires_grad=False)
+
+
+def refuse_disk(device_map: Any) -> None:
+    if isinstance(device_map, Mapping) and "disk" in device_map.values():
+        raise ValueError(
+            "qtensor's weights cannot be offloaded to disk; keep them on the CPU, with max_memory"
+        )
+
+
+def flatten(state: Mapping[str, Tensor], portable: bool) -> dict[str, Tensor]:
+    """A state dict as the plain tensors of qtensor's format."""
+    parts = (part for key, value in state.items() for part in encode(key, value, portable).items())
+    return {name: part.contiguous() for name, part in parts}
+
+
+def unflatten(state: Mapping[str, Tensor], metadata: Mapping[str, str]) -> dict[str, Tensor]:
+    """A state dict from the plain tensors of any format that `load_` reads without side files."""
+    source = Source(None, {key: Stored.of(value) for key, value in state.items()}, [dict(metadata)])
+    return dict(read_all(read_catalog(source), CPU, None))

@@ -1,0 +1,328 @@
+"""A whole, tiny Flux pipeline, and single files in their original key names."""
+
+import re
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+import qtensor
+from qtensor import BlockWiseINT8, ConvRot, QuantizedTensor, TensorWiseINT8
+from qtensor.checkpoint import convert
+from tests.checkpoint.support import assert_same, run_examples, write
+from tests.support import ROOT, error
+
+diffusers = pytest.importorskip("diffusers")
+transformers = pytest.importorskip("transformers")
+integration = pytest.importorskip("qtensor.integrations.diffusers")
+QTensorConfig, Quantizer = integration.QTensorConfig, integration.QTensorQuantizer
+Flux, SD3 = diffusers.FluxTransformer2DModel, diffusers.SD3Transformer2DModel
+
+
+def tokenizer():
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = Tokenizer(models.WordLevel({"<pad>": 0, "a": 1, "fox": 2}, unk_token="<pad>"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", model_max_length=8)
+
+
+@pytest.fixture(scope="module")
+def repo(tmp_path_factory):
+    torch.manual_seed(0)
+    widths = {"attention_head_dim": 16, "joint_attention_dim": 64, "pooled_projection_dim": 32}
+    clip = transformers.CLIPTextConfig(
+        vocab_size=8,
+        hidden_size=32,
+        intermediate_size=32,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        bos_token_id=1,
+        eos_token_id=2,
+    )
+    t5 = transformers.T5Config(vocab_size=8, d_model=64, d_kv=16, d_ff=64, num_layers=2, num_heads=4)
+    pipe = diffusers.FluxPipeline(
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
+        vae=diffusers.AutoencoderKL(
+            block_out_channels=(8,),
+            latent_channels=1,
+            norm_num_groups=1,
+            shift_factor=0.1,
+            scaling_factor=1.0,
+        ),
+        text_encoder=transformers.CLIPTextModel(clip),
+        text_encoder_2=transformers.T5EncoderModel(t5),
+        tokenizer=tokenizer(),
+        tokenizer_2=tokenizer(),
+        transformer=Flux(
+            in_channels=4,
+            num_layers=1,
+            num_single_layers=1,
+            num_attention_heads=4,
+            axes_dims_rope=(4, 4, 8),
+            **widths,
+        ),
+    )
+    pipe.save_pretrained(folder := tmp_path_factory.mktemp("flux"))
+    return folder
+
+
+def pipeline(folder, quantize=True):
+    config = diffusers.PipelineQuantizationConfig(
+        "qtensor", {"layout": ConvRot()}, components_to_quantize=["transformer", "text_encoder_2"]
+    )
+    return diffusers.FluxPipeline.from_pretrained(folder, quantization_config=config if quantize else None)
+
+
+def image(pipe):
+    pipe.set_progress_bar_config(disable=True)
+    options = {
+        "height": 16,
+        "width": 16,
+        "num_inference_steps": 2,
+        "max_sequence_length": 8,
+        "output_type": "pt",
+    }
+    return pipe("a fox", generator=torch.Generator().manual_seed(0), **options).images.float().cpu() - 0.5
+
+
+def int8_layers(model):
+    return sum(isinstance(p, QuantizedTensor) for p in model.parameters())
+
+
+def test_quantizing_while_loading_equals_quantize_(repo, monkeypatch):
+    options = {"rules": {"*.to_v": None, "*.to_?": BlockWiseINT8(32)}, "exclude": ["*.proj_mlp"]}
+    expected = Flux.from_pretrained(repo / "transformer", dtype=torch.bfloat16)
+    qtensor.quantize_(expected, **options)
+    floats, create = [], Quantizer.create_quantized_param
+
+    def watched(self, model, *args, **kwargs):
+        weights = (model.get_parameter(key) for key in self.choice)
+        floats.extend(w for w in weights if not w.is_meta and not isinstance(w, QuantizedTensor))
+        create(self, model, *args, **kwargs)
+
+    monkeypatch.setattr(Quantizer, "create_quantized_param", watched)
+    model = Flux.from_pretrained(
+        repo / "transformer", quantization_config=QTensorConfig(**options), dtype=torch.bfloat16
+    )
+    assert not floats
+    assert int8_layers(model) == int8_layers(expected) > 10
+    assert_same(model.state_dict(), expected.state_dict())
+
+
+@pytest.mark.parametrize("shard_size", ["1GB", "4KB"])
+def test_save_pretrained_and_reload(shard_size, repo, tmp_path):
+    rules = {"*.to_v": BlockWiseINT8(32), "*.to_k": None, "*.to_?": TensorWiseINT8(activations="two_pass")}
+    model = Flux.from_pretrained(repo / "transformer", quantization_config=QTensorConfig(rules=rules))
+    model.save_pretrained(tmp_path, max_shard_size=shard_size)
+    loaded, info = Flux.from_pretrained(tmp_path, output_loading_info=True)
+    assert_same(loaded.state_dict(), model.state_dict())
+    assert not any(info.values())
+    assert list(loaded.hf_quantizer.quantization_config.rules.items()) == list(rules.items())
+    assert_same(qtensor.load_state_dict(tmp_path), model.state_dict())
+    assert int8_layers(loaded.dequantize()) == 0
+
+
+def test_save_pretrained_does_not_drop_a_lora(repo, tmp_path):
+    model = Flux.from_pretrained(repo / "transformer", quantization_config=QTensorConfig())
+    model.proj_out._qtensor_loras = {"style": 1}
+    with pytest.raises(ValueError, match="unload_lora_"):
+        model.save_pretrained(tmp_path)
+
+
+def test_pipeline_is_close_to_float_and_reloads(repo, tmp_path, device):
+    pipe = pipeline(repo).to(device)
+    assert int8_layers(pipe.transformer) and int8_layers(pipe.text_encoder_2)
+    with qtensor.no_fallback():
+        got = image(pipe)
+    assert 0 < error(got, image(pipeline(repo, quantize=False).to(device))) < 5e-3
+    pipe.save_pretrained(tmp_path)
+    reloaded = pipeline(tmp_path, quantize=False).to(device)
+    for name in ("transformer", "text_encoder_2"):
+        assert_same(reloaded.components[name].state_dict(), pipe.components[name].state_dict())
+    assert error(image(reloaded), got) < 1e-3  # float weights mapped at other offsets round differently
+
+
+WITHOUT_QTENSOR = """
+import sys, diffusers, transformers
+kinds = {"transformer": diffusers.FluxTransformer2DModel, "text_encoder_2": transformers.T5EncoderModel}
+for name, kind in kinds.items():
+    try:
+        kind.from_pretrained(sys.argv[1], subfolder=name)
+    except Exception as error:
+        print(name, "refused:", repr(error))
+"""
+
+
+def test_saved_folder_fails_loudly_without_qtensor(repo, tmp_path):
+    pipeline(repo).save_pretrained(tmp_path)
+    output = subprocess.run(
+        [sys.executable, "-c", WITHOUT_QTENSOR, tmp_path], cwd=ROOT, capture_output=True
+    ).stdout
+    assert re.search(rb"transformer refused: .*Unknown quantization type, got qtensor", output)
+    assert re.search(rb"text_encoder_2 refused: .*mismatch", output)
+
+
+@pytest.mark.parametrize("kind", ["model", "sequential", "leaf_level", "block_level"])
+def test_offloading_leaves_the_image_unchanged(kind, repo, device):
+    expected, pipe = image(pipeline(repo).to(device)), pipeline(repo)
+    if kind == "sequential" and device.type == "cpu":
+        # What the pipeline's method calls. That names the device "cpu:0", which fails for float models too.
+        for model in (pipe.transformer, pipe.text_encoder_2):
+            pytest.importorskip("accelerate").cpu_offload(model, device)
+        assert all(p.is_meta for p in pipe.transformer.parameters())
+    elif kind in ("model", "sequential"):
+        getattr(pipe, f"enable_{kind}_cpu_offload")(device=device)
+    else:
+        pipe.enable_group_offload(device, offload_type=kind, num_blocks_per_group=1)
+    with qtensor.no_fallback():
+        assert torch.equal(image(pipe), expected) and torch.equal(image(pipe), expected)
+
+
+def test_disk_offload_is_refused(repo):
+    with pytest.raises(ValueError, match="offloaded to disk"):
+        Flux.from_pretrained(
+            repo / "transformer", quantization_config=QTensorConfig(), device_map={"": "disk"}
+        )
+
+
+def test_lora_acts_as_in_float_loaded_and_fused(repo):
+    pytest.importorskip("peft")
+    lora = {}
+    for layer in (
+        "transformer_blocks.0.attn.to_v",
+        "transformer_blocks.0.attn.to_out.0",
+        "single_transformer_blocks.0.attn.to_v",
+    ):
+        lora[f"transformer.{layer}.lora_A.weight"] = torch.randn(4, 64) / 4
+        lora[f"transformer.{layer}.lora_B.weight"] = torch.randn(64, 4) / 4
+    changes = []
+    for quantize in (False, True):
+        pipe = pipeline(repo, quantize)
+        before, count = image(pipe), int8_layers(pipe.transformer)
+        pipe.load_lora_weights(dict(lora))
+        with qtensor.no_fallback():
+            changes.append(image(pipe) - before)
+    pipe.fuse_lora()
+    pipe.unload_lora_weights()
+    assert int8_layers(pipe.transformer) == count
+    assert error(changes[1], changes[0]) < 0.1 and error(image(pipe) - before, changes[0]) < 0.1
+
+
+SD3_NAMES = {
+    "pos_embed.pos_embed": "pos_embed",
+    "pos_embed.proj": "x_embedder.proj",
+    "time_text_embed.timestep_embedder": "t_embedder",
+    "time_text_embed.text_embedder": "y_embedder",
+    "linear_1": "mlp.0",
+    "linear_2": "mlp.2",
+    "transformer_blocks": "joint_blocks",
+    "attn.to_q": "x_block.attn.qkv",
+    "attn.add_q_proj": "context_block.attn.qkv",
+    "attn.to_out.0": "x_block.attn.proj",
+    "attn.to_add_out": "context_block.attn.proj",
+    "norm1.linear": "x_block.adaLN_modulation.1",
+    "norm1_context.linear": "context_block.adaLN_modulation.1",
+    "ff.net": "x_block.mlp",
+    "ff_context.net": "context_block.mlp",
+    "mlp.0.proj": "mlp.fc1",
+    "block.mlp.2": "block.mlp.fc2",
+    "proj_out": "final_layer.linear",
+    "norm_out.linear": "final_layer.adaLN_modulation.1",
+}
+
+
+@pytest.fixture
+def original(tmp_path):
+    """A float SD3 file in Stability's names, with fused qkv, and a function that opens files like it."""
+    widths = {"joint_attention_dim": 32, "caption_projection_dim": 64, "pooled_projection_dim": 32}
+    model = SD3(
+        sample_size=8,
+        num_layers=2,
+        attention_head_dim=16,
+        num_attention_heads=4,
+        pos_embed_max_size=8,
+        **widths,
+    )
+    model.save_config(tmp_path)
+    state = {}
+    for key, value in model.half().state_dict().items():
+        if not re.search(r"(to|add)_[kv]", key):
+            for old, new in SD3_NAMES.items():
+                key = key.replace(old, new)
+            state[f"model.diffusion_model.{key}"] = (
+                torch.cat([value, -value, value / 2]) if "qkv" in key else value
+            )
+
+    def open_file(path, config):
+        return SD3.from_single_file(
+            str(path), config=str(tmp_path), quantization_config=config, dtype=torch.half
+        )
+
+    return write(tmp_path / "float.safetensors", state), open_file
+
+
+def test_single_file_in_its_original_names(original, tmp_path):
+    source, open_file = original
+    convert(source, path := tmp_path / "int8.safetensors")
+    expected, model = open_file(source, None), open_file(path, QTensorConfig())
+    qtensor.quantize_(expected, include="transformer_blocks.*")
+    assert_same(model.state_dict(), expected.state_dict())
+    assert_same(
+        open_file(source, QTensorConfig(include="transformer_blocks.*")).state_dict(), expected.state_dict()
+    )
+    model.save_pretrained(tmp_path / "saved")
+    assert_same(SD3.from_pretrained(tmp_path / "saved", dtype=torch.half).state_dict(), expected.state_dict())
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    (damaged := tmp_path / "damaged.safetensors").write_bytes(data)
+    with pytest.raises(qtensor.CheckpointError, match="checksum"):
+        open_file(damaged, QTensorConfig())
+
+
+@pytest.mark.parametrize("activations", ["row", "block", "two_pass", "float"])
+@pytest.mark.parametrize("layout", [ConvRot(), ConvRot(16), TensorWiseINT8(), TensorWiseINT8(True)], ids=repr)
+def test_diffusers_own_comfy_reader_gets_the_same_weights(layout, activations, original, tmp_path):
+    pytest.importorskip("comfy_kitchen")
+    source, open_file = original
+    convert(source, path := tmp_path / "int8.safetensors", replace(layout, activations=activations))
+    ours = open_file(path, QTensorConfig())
+    theirs = open_file(path, diffusers.ComfyQuantizationConfig(compute_dtype=torch.half))
+    assert int8_layers(ours) > 20
+    for key, w in ours.named_parameters():
+        if isinstance(w, QuantizedTensor):
+            other = theirs.get_parameter(key)
+            assert torch.equal(other._qdata, w.qdata)
+            assert error(other.dequantize(), w.dequantize()) < 1e-3
+            assert other.comfy_quant.get("full_precision_matrix_mult", False) == (activations != "row")
+
+
+@pytest.mark.parametrize(
+    "quantize",
+    [
+        lambda w: QuantizedTensor.from_float(w, BlockWiseINT8(64)),
+        lambda w: QuantizedTensor.from_float(w.t()).t(),
+    ],
+)
+def test_what_other_readers_would_misread_they_refuse(quantize, original, tmp_path):
+    pytest.importorskip("comfy_kitchen")
+    source, open_file = original
+    state, key = (
+        qtensor.load_state_dict(source),
+        "model.diffusion_model.joint_blocks.0.x_block.attn.proj.weight",
+    )
+    path = qtensor.save(state | {key: quantize(state[key])}, tmp_path / "int8.safetensors")
+    with pytest.raises(ValueError, match="must declare a supported Comfy format"):
+        open_file(path, diffusers.ComfyQuantizationConfig(compute_dtype=torch.half))
+    with pytest.raises(ValueError, match="expected shape"):
+        open_file(path, None)
+
+
+def test_examples_in_the_docs(repo, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    convert(repo / "transformer", "flux1-dev-int8.safetensors")
+    names = run_examples("diffusers.md", {"REPO": str(repo)}, {'"black-forest-labs/FLUX.1-dev"': "REPO"})
+    assert int8_layers(names["transformer"]) and int8_layers(names["pipe"].text_encoder_2)
+    assert image(names["pipe"]).isfinite().all()
