@@ -1,6 +1,6 @@
 """INT8 weights and activations for diffusion transformers."""
 
-from qtensor import backends, handlers, ops
+from qtensor import backends, fusion, handlers, ops
 from qtensor.backends import set_scratch_limit, use_backend
 from qtensor.checkpoint import CheckpointError, load_, load_state_dict, save
 from qtensor.dispatch import no_fallback
@@ -17,6 +17,7 @@ __all__ = [
     "TensorWiseINT8",
     "backends",
     "dequantize_",
+    "fusion",
     "handlers",
     "load_",
     "load_state_dict",

@@ -21,7 +21,7 @@ def _triton(device: torch.device) -> Backend | str:
         return "it has no INT8 matrix product before sm_80"
     from qtensor.backends.triton import Triton
 
-    return Triton(device)
+    return Triton.for_device(device)
 
 
 # In order of preference. Each gives a backend, or says why the device is not one of its own.

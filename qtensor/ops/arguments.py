@@ -49,6 +49,12 @@ class Input(NamedTuple):
         parts = [Part(act, next(xs), next(xs) if act in GATED else None) for act in self.acts.split()]
         return Prologue(tuple(parts), self.eps, self.norm_weight, self.mod_scale, self.mod_shift)
 
+    def is_plain(self) -> bool:
+        """Whether the prologue leaves the input as it is."""
+        return self.acts == "none" and all(
+            t is None for t in (self.norm_weight, self.mod_scale, self.mod_shift)
+        )
+
     def shape(self) -> Shape:
         """The shape of the activated input. Raises if the operands do not fit together."""
         self._check_settings()

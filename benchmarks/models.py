@@ -1,0 +1,102 @@
+"""Unmodified diffusers transformers with random weights and a few blocks, and inputs for them."""
+
+import diffusers
+import torch
+
+
+def flux(heads=24, head_dim=128, tokens=4096, text=512, batch=1, double=2, single=4):
+    axes = (head_dim // 8, head_dim * 7 // 16, head_dim * 7 // 16)
+    model = diffusers.FluxTransformer2DModel(
+        num_layers=double,
+        num_single_layers=single,
+        attention_head_dim=head_dim,
+        num_attention_heads=heads,
+        axes_dims_rope=axes,
+    )
+    return model, {
+        "hidden_states": torch.randn(batch, tokens, 64),
+        "encoder_hidden_states": torch.randn(batch, text, 4096),
+        "pooled_projections": torch.randn(batch, 768),
+        "timestep": torch.rand(batch),
+        "img_ids": torch.randint(64, (tokens, 3)).float(),
+        "txt_ids": torch.zeros(text, 3),
+    }
+
+
+def flux2(heads=24, head_dim=128, tokens=4096, text=512, batch=1, double=2, single=4):
+    model = diffusers.Flux2Transformer2DModel(
+        num_layers=double,
+        num_single_layers=single,
+        attention_head_dim=head_dim,
+        num_attention_heads=heads,
+        joint_attention_dim=1024,
+        axes_dims_rope=(head_dim // 4,) * 4,
+    )
+    return model, {
+        "hidden_states": torch.randn(batch, tokens, 128),
+        "encoder_hidden_states": torch.randn(batch, text, 1024),
+        "timestep": torch.rand(batch),
+        "guidance": torch.rand(batch),
+        "img_ids": torch.randint(64, (tokens, 4)).float(),
+        "txt_ids": torch.zeros(text, 4),
+    }
+
+
+def wan(heads=40, head_dim=128, tokens=4096, text=512, batch=1, layers=2, ffn=13824):
+    model = diffusers.WanTransformer3DModel(
+        num_attention_heads=heads, attention_head_dim=head_dim, ffn_dim=ffn, num_layers=layers
+    )
+    return model, {
+        "hidden_states": torch.randn(batch, 16, 1, tokens // 4, 16),
+        "timestep": torch.rand(batch) * 1000,
+        "encoder_hidden_states": torch.randn(batch, text, 4096),
+    }
+
+
+def qwen_image(heads=24, head_dim=128, tokens=4096, text=512, batch=1, layers=4):
+    axes = (head_dim // 8, head_dim * 7 // 16, head_dim * 7 // 16)
+    model = diffusers.QwenImageTransformer2DModel(
+        num_layers=layers, attention_head_dim=head_dim, num_attention_heads=heads, axes_dims_rope=axes
+    )
+    return model, {
+        "hidden_states": torch.randn(batch, tokens, 64),
+        "encoder_hidden_states": torch.randn(batch, text, 3584),
+        "timestep": torch.rand(batch),
+        "img_shapes": [[(1, tokens // 8, 8)]] * batch,
+    }
+
+
+def z_image(heads=30, head_dim=128, tokens=4096, text=512, batch=1, layers=4):
+    model = diffusers.ZImageTransformer2DModel(
+        dim=heads * head_dim,
+        n_layers=layers,
+        n_refiner_layers=1,
+        n_heads=heads,
+        n_kv_heads=heads,
+        axes_dims=[head_dim // 4, head_dim * 3 // 8, head_dim * 3 // 8],
+    )
+    for token in model.x_pad_token, model.cap_pad_token:
+        torch.nn.init.normal_(token)
+    return model, {
+        "x": [torch.randn(16, 1, tokens // 8, 32) for _ in range(batch)],
+        "t": torch.rand(batch),
+        "cap_feats": [torch.randn(text, 2560) for _ in range(batch)],
+    }
+
+
+MODELS = {make.__name__: make for make in (flux, flux2, wan, qwen_image, z_image)}
+
+
+def build(name, device, dtype=torch.bfloat16, **sizes):
+    """The model, the same for every call, and a function that runs one step and returns a tensor."""
+    torch.manual_seed(0)
+    with torch.device(device):
+        model, inputs = MODELS[name](**sizes)
+    model = torch.nn.Module.to(model, dtype).eval().requires_grad_(False)
+    inputs = torch.utils._pytree.tree_map_only(torch.Tensor, lambda t: t.to(dtype), inputs)
+
+    def step():
+        output = model(**inputs, return_dict=False)[0]
+        return torch.stack(output) if isinstance(output, list) else output
+
+    return model, step

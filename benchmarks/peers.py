@@ -1,0 +1,47 @@
+"""Each library's way to quantize a model, applied to the same layers that qtensor takes."""
+
+from importlib.util import find_spec
+
+import torch
+from torch import nn
+
+import qtensor
+from qtensor.layers import choose_layouts, find_layers
+
+
+def chosen_layers(model):
+    layers = find_layers(model)
+    choices = choose_layouts(model, layers, qtensor.ConvRot(), None, None, {}, False)
+    return [layer for layer, choice in zip(layers, choices, strict=True) if not isinstance(choice, str)]
+
+
+def kitchen_weight(w):
+    from comfy_kitchen.tensor import QuantizedTensor
+
+    group = qtensor.ConvRot().resolve(w.shape[1]).rotation
+    rotation = {"convrot": True, "convrot_groupsize": group} if group > 1 else {}
+    return QuantizedTensor.from_float(w, "TensorWiseINT8Layout", per_channel=True, **rotation)
+
+
+def comfy_kitchen(model):
+    for layer in chosen_layers(model):
+        layer.set_weight(kitchen_weight(layer.weight.detach()))
+
+
+def torchao(model):
+    from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_
+
+    # On a GPU it refuses 16 rows or fewer, so modulation layers stay float.
+    names = {layer.name for layer in chosen_layers(model)}
+    names = {name for name in names if not name.endswith((".linear", "_mod.1"))}
+    config = Int8DynamicActivationInt8WeightConfig(version=2)
+    quantize_(model, config, lambda module, name: isinstance(module, nn.Linear) and name in names)
+
+
+def sdnq(model):
+    from sdnq import sdnq_post_load_quant
+
+    sdnq_post_load_quant(model, weights_dtype="int8", use_quantized_matmul=True, torch_dtype=torch.bfloat16)
+
+
+PEERS = {peer.__name__: peer for peer in (comfy_kitchen, torchao, sdnq) if find_spec(peer.__name__)}

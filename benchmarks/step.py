@@ -1,0 +1,107 @@
+"""One denoising step of a diffusers transformer on the GPU, eager and compiled: `python -m benchmarks.step`.
+
+Each contender has a process and empty compile caches of its own. They compile at the same time, then take
+turns on the GPU. Wall time is the best of three runs of 20 steps.
+"""
+
+import argparse
+import json
+import os
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from multiprocessing import get_context
+from pathlib import Path
+
+import torch
+
+import qtensor
+from benchmarks import models, peers
+from benchmarks.timing import kernel_milliseconds, peak_mib, wall_seconds
+
+CONTENDERS = {"bf16": id, "qtensor": qtensor.quantize_, **peers.PEERS}
+
+_step = None  # of the contender that this process holds
+
+
+@torch.no_grad()
+def prepare(model_name, contender, compiled, sizes, cache):
+    """Build and warm one contender. A name such as "qtensor:reduce-overhead" gives a compile mode."""
+    global _step
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["TRITON_CACHE_DIR"] = tempfile.mkdtemp(dir=cache)
+    contender, _, mode = contender.partition(":")
+    model, _step = models.build(model_name, "cuda", **sizes)
+    expected = _step().float()
+    CONTENDERS[contender](model)
+    if mode:
+        model.compile(fullgraph=True, mode=mode)
+    elif compiled:
+        model.compile_repeated_blocks(fullgraph=contender != "sdnq")
+    start = time.perf_counter()
+    error = ((_step().float() - expected).norm() / expected.norm()).item()
+    first = time.perf_counter() - start
+    wall_seconds(_step, 3)
+    torch.cuda.empty_cache()
+    return {"first_call_s": first, "error": error, "peak_mib": peak_mib(_step)}
+
+
+@torch.no_grad()
+def measure(clock, *args):
+    return clock(_step, *args)
+
+
+def run(cases, sizes):
+    """`cases` are (model, contender, compiled)."""
+    with tempfile.TemporaryDirectory() as cache:
+        start = partial(ProcessPoolExecutor, 1, get_context("spawn"))
+        pools = {case: start() for case in cases}
+        pending = {case: pool.submit(prepare, *case, sizes, cache) for case, pool in pools.items()}
+        results = {}
+        for case, future in pending.items():
+            if future.exception():
+                print(case, "failed:", repr(future.exception())[:600])
+            else:
+                results[case] = future.result() | {"wall_ms": float("inf")}
+        for _ in range(3):
+            for case, result in results.items():
+                wall = pools[case].submit(measure, wall_seconds, 20).result() * 1e3
+                result["wall_ms"] = min(result["wall_ms"], wall)
+        profiles = {case: pools[case].submit(measure, kernel_milliseconds).result() for case in results}
+        for pool in pools.values():
+            pool.shutdown(wait=False)
+    return [
+        dict(zip(("model", "contender", "compiled"), case, strict=True))
+        | result
+        | {"busy_ms": sum(profiles[case].values()), "kernels": profiles[case]}
+        for case, result in results.items()
+    ]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", default=["flux"], choices=models.MODELS)
+    parser.add_argument("--eager", nargs="*", default=list(CONTENDERS), metavar="CONTENDER")
+    parser.add_argument("--compiled", nargs="*", default=list(CONTENDERS), metavar="CONTENDER")
+    parser.add_argument("--tokens", type=int, default=4096)
+    parser.add_argument("--batch", type=int, default=1)
+    parser.add_argument("--json", type=Path, help="where to write the results, with the time of each kernel")
+    args = parser.parse_args()
+    ways = [(name, False) for name in args.eager] + [(name, True) for name in args.compiled]
+    results = run(
+        [(model, *way) for model in args.models for way in ways], {"tokens": args.tokens, "batch": args.batch}
+    )
+    print(torch.cuda.get_device_name(), "torch", torch.__version__)
+    for row in results:
+        print(
+            "{model:<11}{contender:<24}{how:<9} wall {wall_ms:6.2f} ms  busy {busy_ms:6.2f} ms  first call "
+            "{first_call_s:5.1f} s  peak {peak_mib:5.0f} MiB  error {error:.2%}".format(
+                how="compiled" if row["compiled"] else "eager", **row
+            )
+        )
+    if args.json:
+        args.json.write_text(json.dumps(results, indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,106 @@
+"""Turns each request into kernel launches, for one device."""
+
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from qtensor.backends.operands import Codes, Epilogue, Product, Prologue
+from qtensor.backends.scratch import scratch_limit
+from qtensor.backends.triton import gemm, hopper, launch, quantizer, tiles
+from qtensor.backends.triton.epilogue import FOLLOWER, LEADER, SERIAL
+from qtensor.backends.triton.launch import Launch
+
+
+class Triton:
+    """`arch` is a compute capability such as 89, an AMD name such as "gfx1100", or None in the interpreter."""
+
+    name = "triton"
+
+    def __init__(self, device: torch.device, arch: int | str | None, processors: int) -> None:
+        self.device, self.arch, self.processors = device, arch, processors
+        self.tables = tiles.ROCM if isinstance(arch, str) else tiles.PORTABLE
+        self.overlap = isinstance(arch, int) and arch >= 90
+        self.built: set[Any] = set()
+
+    @classmethod
+    def for_device(cls, device: torch.device) -> "Triton":
+        if device.type != "cuda":
+            return cls(device, None, 4)
+        card = torch.cuda.get_device_properties(device)
+        arch = card.gcnArchName if torch.version.hip else 10 * card.major + card.minor
+        return cls(device, arch, card.multi_processor_count)
+
+    @property
+    def detail(self) -> str:
+        target = f"sm_{self.arch}" if isinstance(self.arch, int) else self.arch or "the interpreter"
+        return f"Triton {triton.__version__} on {target}"
+
+    def chunk_rows(self, row_bytes: int) -> int:
+        # With this many rows of tiles, any four columns of tiles fill a whole wave.
+        wave = 128 * max(self.processors // 4, 1)
+        rows = scratch_limit() // row_bytes
+        return rows // wave * wave or rows // 128 * 128 or rows
+
+    def quantize(self, prologue: Prologue, group_size: int, codes: Codes) -> None:
+        launch.run([self.quantize_launch(prologue, group_size, codes)], self.device)
+
+    def dequantize(self, qdata: Tensor, scale: Tensor, group_size: int, out: Tensor) -> None:
+        launch.run([quantizer.dequantize(qdata, scale, group_size, out)], self.device)
+
+    def gemm(self, codes: Codes, products: list[Product], epilogue: Epilogue) -> None:
+        for product in products:
+            self._build(codes, product, epilogue)
+        launch.run(self.gemm_launches(codes, products, epilogue), self.device)
+
+    def quantize_launch(self, prologue: Prologue, group_size: int, codes: Codes) -> Launch:
+        shape = tiles.quantizer_shape([part.x.shape[-1] for part in prologue.parts], group_size)
+        return quantizer.quantize(prologue, group_size, codes, shape, self.overlap)
+
+    def gemm_launches(self, codes: Codes, products: list[Product], epilogue: Epilogue) -> list[Launch]:
+        M, planes, _ = codes.qdata.shape
+        widths = [len(product.qdata) for product in products]
+        launches: list[Launch] = []
+        for i, product in enumerate(products):
+            table = self._table(codes, product, epilogue)
+            # Only launches that overlap can fill each other's waves.
+            shared, last = tiles.choose(
+                table, M, planes, widths if self.overlap else widths[i : i + 1], self.processors
+            )
+            for tile, rows in last if product is products[-1] else [(shared, range(M))]:
+                launches.append(self._launch(codes, product, epilogue, tile, rows, first=not launches))
+        return launches
+
+    def every_launch(self, codes: Codes, product: Product, epilogue: Epilogue) -> list[Launch]:
+        """A launch of each kernel that some number of rows would select."""
+        rows = range(len(codes.qdata))
+        return [
+            self._launch(codes, product, epilogue, t, rows, True)
+            for t in self._table(codes, product, epilogue)
+        ]
+
+    def _build(self, codes: Codes, product: Product, epilogue: Epilogue) -> None:
+        """On a layer's first call compile all its tiles, so that no later token count has to wait."""
+        operands = (*codes, *product, *epilogue)
+        key = (product.qdata.shape, *(t if t is None else (t.dtype, t.shape[-1]) for t in operands))
+        key += (codes.qdata.shape[1], len(gemm.gate_operand(epilogue) or ()))
+        if key not in self.built:
+            launch.build(self.every_launch(codes, product, epilogue), self.device)
+            self.built.add(key)
+
+    def _table(self, codes: Codes, product: Product, epilogue: Epilogue) -> tuple[tiles.Tile, ...]:
+        kind = (
+            "scaled" if gemm.scale_span(codes, product) else "float" if codes.qdata.itemsize > 1 else "int8"
+        )
+        return (tiles.HOPPER if self.arch == 90 and hopper.takes(codes, product, epilogue) else self.tables)[
+            kind
+        ]
+
+    def _launch(
+        self, codes: Codes, product: Product, epilogue: Epilogue, tile: tiles.Tile, rows: range, first: bool
+    ) -> Launch:
+        role = ((LEADER if first else FOLLOWER) if self.overlap else SERIAL).value
+        if tile.hopper:
+            return hopper.gemm(codes, product, epilogue, tile, role, rows, self.processors)
+        return gemm.gemm(codes, product, epilogue, tile, role)

@@ -1,0 +1,97 @@
+"""What both GEMM kernels share: the order of tiles, and the arithmetic after the integer product.
+
+Sharing it keeps a token's result the same, bit for bit, whichever kernel and tile its batch selects.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from qtensor.backends.operands import Epilogue
+from qtensor.backends.triton.launch import strided
+
+# How a launch overlaps the one before it, on sm_90 and later. A leader waits for the previous kernel before
+# it reads anything. A follower reads only what its leader does, so it starts on multiprocessors as they fall
+# idle, and waits at its end, which keeps the stream's order for whatever comes next.
+SERIAL, LEADER, FOLLOWER = (tl.constexpr(role) for role in range(3))
+GROUP_M = tl.constexpr(16)  # 1295 µs at 8192 × 21504 × 5376 on an H100, against 1430 with 8
+
+
+@triton.jit
+def begin(role: tl.tensor) -> None:
+    if role == LEADER:
+        gdc_wait()
+    else:
+        # Drops what L1 may hold from an earlier use of the same addresses.
+        tl.inline_asm_elementwise("fence.acq_rel.gpu; // $0", "=r", [], tl.int32, is_pure=False, pack=1)
+    gdc_launch_dependents()
+
+
+@triton.jit
+def end() -> None:
+    if tl.program_id(0) == tl.num_programs(0) - 1:
+        gdc_wait()
+
+
+@triton.jit
+def locate(tile: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's row and column. GROUP_M rows advance together, so that they share the weight in L2."""
+    first = tile // (GROUP_M * tiles_n) * GROUP_M
+    height = min(tiles_m - first, GROUP_M)
+    rest = tile % (GROUP_M * tiles_n)
+    return first + rest % height, rest // height
+
+
+@triton.jit
+def _load(ptrs: tl.tensor, cols: tl.tensor, N: tl.tensor) -> tl.tensor:
+    """N is None where the tiles divide it."""
+    if N is None:
+        return tl.load(ptrs).to(tl.float32)
+    else:
+        return tl.load(ptrs, mask=cols < N).to(tl.float32)
+
+
+@triton.jit
+def load_columns(operand: tl.tuple, cols: tl.tensor, N: tl.tensor) -> tl.tensor:
+    """A value for each column, as fp32 (1, columns)."""
+    return _load(operand[0] + cols.to(tl.int64) * operand[1], cols, N)[None, :]
+
+
+@triton.jit
+def load_tokens(operand: tl.tuple, rows: tl.tensor, cols: tl.tensor, T: tl.tensor, N: tl.tensor) -> tl.tensor:
+    """A tile of a (B, T, N) operand, as fp32. The rows must exist."""
+    starts = operand[0] + (rows // T).to(tl.int64) * operand[1] + (rows % T).to(tl.int64) * operand[2]
+    offsets = cols.to(tl.int64) * operand[3]
+    return _load(starts[:, None] + offsets[None, :], cols[None, :], N)
+
+
+@triton.jit
+def finish(
+    y: tl.tensor,
+    bias: tl.tuple,
+    gate: tl.tuple,
+    residual: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    T: tl.tensor,
+    N: tl.tensor,
+) -> tl.tensor:
+    """`residual + gate · (y + bias)`, in fp32."""
+    if bias is not None:
+        y += load_columns(bias, cols, N)
+    if gate is not None:
+        if len(gate) == 2:
+            y = tl.fma(y, load_columns(gate, cols, N), residual)
+        else:
+            y = tl.fma(y, load_tokens(gate, rows, cols, T, N), residual)
+    elif residual is not None:
+        y += residual
+    return y
+
+
+def gate_operand(epilogue: Epilogue) -> tuple[Any, ...] | None:
+    """The residual's scale for `finish`: a vector, if every token shares it."""
+    gate = strided(epilogue.scale)
+    return (gate[0], gate[3]) if gate and gate[1:3] == (0, 0) else gate

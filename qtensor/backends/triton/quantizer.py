@@ -1,0 +1,278 @@
+"""The quantizer: activate, modulate, rotate and round. One program holds one row, and reads it once."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from qtensor.backends import operands
+from qtensor.backends.operands import Codes, Prologue
+from qtensor.backends.triton.launch import Launch, strided
+
+BLOCK = tl.constexpr(operands.BLOCK)
+MIN_SCALE = tl.constexpr(operands.MIN_SCALE)
+ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it rounds to even, and leaves the integer in the low bits
+LOG2E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def _logistic(x: tl.tensor, SLOPE: tl.constexpr) -> tl.tensor:
+    """sigmoid(SLOPE · x). The squared rsqrt is two instructions, where a division is nine."""
+    root = tl.rsqrt(1 + tl.exp2(x * (-SLOPE * LOG2E)))
+    return root * root
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """Near zero a series takes over, since 2 · sigmoid(2x) − 1 cancels there."""
+    square = x * x
+    return tl.where(square < 0.01, x + x * square * (square * (2 / 15) - 1 / 3), 2 * _logistic(x, 2) - 1)
+
+
+@triton.jit
+def _activate(x: tl.tensor, y: tl.tensor, ACT: tl.constexpr) -> tl.tensor:
+    if ACT == "gelu":
+        x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+    elif ACT == "gelu_tanh":
+        x = x * _logistic(x * (1 + 0.044715 * (x * x)), 1.5957691216057308)
+    elif ACT == "silu":
+        x = x * _logistic(x, 1)
+    elif ACT == "swiglu":
+        x = x * _logistic(x, 1) * y
+    elif ACT == "geglu":
+        x = x * _activate(y, None, "gelu")
+    elif ACT == "situ":
+        x = 100 * _tanh(y * 0.25) * _logistic(y, 1) * _tanh(x * 0.04)
+    return x
+
+
+@triton.jit
+def _rotate(x: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
+    """Rotate a piece in fp32. Each group of the result is in reverse order.
+
+    H4 is the reflection x → sum(x) / 2 − x followed by a reversal, and `_store` does all reversals at once.
+    """
+    PIECE: tl.constexpr = x.numel
+    for digit in tl.static_range(10):
+        if 4**digit < GROUP:
+            x = tl.reshape(x, (PIECE // 4 ** (digit + 1), 4, 4**digit))
+            x = 0.5 * tl.sum(x, 1, keep_dims=True) - x
+    return tl.reshape(x, (PIECE,))
+
+
+@triton.jit
+def _reverse_rows(x: tl.tensor) -> tl.tensor:
+    """`tl.flip(x, 1)` for short rows, and far quicker than that in the interpreter."""
+    if x.shape[1] == 1:
+        return x
+    else:
+        even, odd = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
+        return tl.reshape(tl.join(_reverse_rows(odd), _reverse_rows(even)), x.shape)
+
+
+@triton.jit
+def _store(ptr: tl.tensor, x: tl.tensor, valid: tl.tensor, GROUP: tl.constexpr) -> None:
+    """Store the first `valid` columns of `_rotate`'s result in their true order."""
+    RUN: tl.constexpr = 4 if GROUP == 4 else 8
+    x = tl.reshape(x, (x.numel // RUN, RUN))
+    if GROUP > 1:
+        x = _reverse_rows(x)
+    cols = (tl.arange(0, x.shape[0]) ^ ((GROUP - 1) // RUN))[:, None] * RUN + tl.arange(0, RUN)[None, :]
+    tl.store(ptr + cols, x.to(ptr.dtype.element_ty), mask=cols < valid)
+
+
+@triton.jit
+def _gather(ptr: tl.tensor, stride: tl.tensor, cols: tl.tensor, valid: tl.tensor) -> tl.tensor:
+    return tl.load(ptr + cols.to(tl.int64) * stride, mask=cols < valid, other=0).to(tl.float32)
+
+
+@triton.jit
+def _load(
+    operand: tl.tuple,
+    b: tl.tensor,
+    t: tl.tensor,
+    start: tl.tensor,
+    valid: tl.tensor,
+    PIECE: tl.constexpr,
+    FOLD: tl.constexpr,
+) -> tl.tensor:
+    """A piece of row (b, t) as fp32, zero after `valid` columns.
+
+    With FOLD, a thread loads from all four quarters of 256 columns, so one stage of the rotation needs no shuffle.
+    """
+    ptr = operand[0] + b * operand[1] + t * operand[2] + tl.cast(start, tl.int64) * operand[3]
+    if FOLD:
+        cols = tl.arange(0, PIECE // 256)[:, None] * 256 + tl.arange(0, 64)[None, :]
+        even = tl.join(_gather(ptr, operand[3], cols, valid), _gather(ptr, operand[3], cols + 128, valid))
+        odd = tl.join(_gather(ptr, operand[3], cols + 64, valid), _gather(ptr, operand[3], cols + 192, valid))
+        return tl.reshape(tl.permute(tl.join(even, odd), (0, 2, 3, 1)), (PIECE,))
+    else:
+        return _gather(ptr, operand[3], tl.arange(0, PIECE), valid)
+
+
+@triton.jit
+def _normalize(xs: tl.tuple, eps: tl.tensor, K: tl.constexpr, CENTER: tl.constexpr) -> tl.tuple:
+    if CENTER:
+        total = xs[0]
+        for i in tl.static_range(1, len(xs)):
+            total += xs[i]
+        mean = tl.sum(total) / K
+        cols = tl.arange(0, total.numel)
+        centered = ()
+        for i in tl.static_range(len(xs)):
+            centered += (tl.where(cols < K - i * cols.numel, xs[i] - mean, 0.0),)
+        xs = centered
+    squares = xs[0] * xs[0]
+    for i in tl.static_range(1, len(xs)):
+        squares += xs[i] * xs[i]
+    factor = tl.rsqrt(tl.sum(squares) / K + eps)
+    scaled = ()
+    for i in tl.static_range(len(xs)):
+        scaled += (xs[i] * factor,)
+    return scaled
+
+
+@triton.jit
+def _magnitude(x: tl.tensor) -> tl.tensor:
+    """|x| as an integer that sorts alike, so that a maximum keeps NaN."""
+    return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def _scale(magnitude: tl.tensor) -> tl.tensor:
+    scale = tl.div_rn(magnitude.to(tl.float32, bitcast=True), 127.0)
+    return tl.where(scale < MIN_SCALE, MIN_SCALE, scale)
+
+
+@triton.jit
+def _round(
+    ptr: tl.tensor,
+    x: tl.tensor,
+    scale: tl.tensor,
+    valid: tl.tensor,
+    K: tl.constexpr,
+    GROUP: tl.constexpr,
+    PLANES: tl.constexpr,
+) -> None:
+    inverse = tl.div_rn(1.0, scale)
+    if ptr.dtype.element_ty == tl.int8:
+        rounded = x * inverse + ROUNDER
+        _store(ptr, rounded.to(tl.int32, bitcast=True), valid, GROUP)
+        if PLANES == 2:
+            rest = (x * inverse - (rounded - ROUNDER)) * 254 + ROUNDER
+            _store(ptr + K, rest.to(tl.int32, bitcast=True), valid, GROUP)
+    else:
+        _store(ptr, x * inverse, valid, GROUP)
+
+
+@triton.jit(do_not_specialize=["T"])
+def quantize_kernel(
+    xs: tl.tuple,
+    ys: tl.tuple,
+    weight: tl.tuple,
+    mod_scale: tl.tuple,
+    mod_shift: tl.tuple,
+    qdata_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    T: tl.tensor,
+    eps: tl.tensor,
+    ACTS: tl.constexpr,
+    PIECES: tl.constexpr,
+    PIECE: tl.constexpr,
+    K: tl.constexpr,
+    GROUP: tl.constexpr,
+    FOLD: tl.constexpr,
+    PLANES: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """Each of PIECES is (part, first column in the part, first column in the row, number of columns)."""
+    row = tl.program_id(0).to(tl.int64)
+    b, t = (tl.program_id(0) // T).to(tl.int64), (tl.program_id(0) % T).to(tl.int64)
+    if OVERLAP:
+        gdc_launch_dependents()
+        gdc_wait()
+
+    values = ()
+    for i in tl.static_range(len(PIECES)):
+        x = _load(xs[PIECES[i][0]], b, t, PIECES[i][1], PIECES[i][3], PIECE, FOLD)
+        y = x
+        if ys[PIECES[i][0]] is not None:
+            y = _load(ys[PIECES[i][0]], b, t, PIECES[i][1], PIECES[i][3], PIECE, FOLD)
+        values += (_activate(x, y, tl.constexpr(ACTS[PIECES[i][0]])),)
+    if ACTS[0] == "rms_norm" or ACTS[0] == "layer_norm":
+        values = _normalize(values, eps, K, ACTS[0] == "layer_norm")
+
+    rotated = ()
+    largest = tl.zeros((PIECE,), tl.int32)
+    for i in tl.static_range(len(PIECES)):
+        x = values[i]
+        if weight is not None:
+            x *= _load(weight, b, t, PIECES[i][2], PIECES[i][3], PIECE, FOLD)
+        if mod_scale is not None:
+            x += x * _load(mod_scale, b, t, PIECES[i][2], PIECES[i][3], PIECE, FOLD)
+        if mod_shift is not None:
+            x += _load(mod_shift, b, t, PIECES[i][2], PIECES[i][3], PIECE, FOLD)
+        rotated += (_rotate(x, GROUP),)
+        largest = tl.maximum(largest, _magnitude(rotated[i]))
+
+    qdata_ptr += row * (PLANES * K)
+    scale_ptr += row * (PLANES * BLOCKS)
+    if BLOCKS == 1:
+        scale = _scale(tl.max(largest))
+        tl.store(scale_ptr, scale)
+        if PLANES == 2:
+            tl.store(scale_ptr + 1, tl.div_rn(scale, 254.0))
+    for i in tl.static_range(len(PIECES)):
+        x = rotated[i]
+        if BLOCKS > 1:
+            x = tl.reshape(x, (PIECE // BLOCK, BLOCK))
+            scale = _scale(tl.max(_magnitude(x), 1, keep_dims=True))
+            blocks = tl.arange(0, PIECE // BLOCK)[:, None] ^ ((GROUP - 1) // BLOCK)
+            tl.store(scale_ptr + PIECES[i][2] // BLOCK + blocks, scale, mask=blocks * BLOCK < PIECES[i][3])
+        _round(qdata_ptr + PIECES[i][2], x, scale, PIECES[i][3], K, GROUP, PLANES)
+
+
+@triton.jit
+def dequantize_kernel(
+    qdata: tl.tuple,
+    scale: tl.tuple,
+    out_ptr: tl.tensor,
+    K: tl.tensor,
+    PIECE: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> None:
+    pieces = tl.cdiv(K, PIECE)
+    row, start = (tl.program_id(0) // pieces).to(tl.int64), tl.program_id(0) % pieces * PIECE
+    x = _load(qdata, 0, row, start, K - start, PIECE, False) * _load(
+        scale, 0, row, start, K - start, PIECE, False
+    )
+    _store(out_ptr + row * K + start, _rotate(x, GROUP), K - start, GROUP)
+
+
+def quantize(
+    prologue: Prologue, group_size: int, codes: Codes, shape: tuple[int, int, int], overlap: bool
+) -> Launch:
+    """`shape` is (warps, columns in a piece, fold)."""
+    warps, piece, fold = shape
+    M, planes, K = codes.qdata.shape
+    pieces, offset = [], 0
+    for i, part in enumerate(prologue.parts):
+        width = part.x.shape[-1]
+        pieces += [(i, start, offset + start, min(piece, width - start)) for start in range(0, width, piece)]
+        offset += width
+    acts, xs, ys = zip(*prologue.parts, strict=True)
+    factors = map(strided, (prologue.weight, prologue.scale, prologue.shift))
+    tensors = (tuple(map(strided, xs)), tuple(map(strided, ys)), *factors, *codes)
+    constants = (acts, tuple(pieces), piece, K, group_size, fold, planes, codes.scale.shape[-1], overlap)
+    options = {"num_warps": warps} | ({"launch_pdl": True} if overlap else {})
+    return Launch(quantize_kernel, M, (*tensors, xs[0].shape[1], float(prologue.eps), *constants), options)
+
+
+def dequantize(qdata: Tensor, scale: Tensor, group_size: int, out: Tensor) -> Launch:
+    N, K = qdata.shape
+    piece = max(min(triton.next_power_of_2(K), 1024), group_size, 128)
+    args = (strided(qdata[None]), strided(scale.expand(1, N, K)), out, K, piece, group_size)
+    return Launch(
+        dequantize_kernel, N * triton.cdiv(K, piece), args, {"num_warps": min(max(piece // 512, 1), 8)}
+    )

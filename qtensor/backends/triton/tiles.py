@@ -1,0 +1,84 @@
+"""Launch shapes, from tables. Nothing is tuned at run time. Timings are from an H100 with Triton 3.6."""
+
+from typing import NamedTuple
+
+from triton import cdiv, next_power_of_2
+
+
+class Tile(NamedTuple):
+    """`k` is in bytes of the input. A `hopper` tile runs on the warp-specialized kernel."""
+
+    m: int
+    n: int
+    k: int
+    warps: int
+    stages: int
+    hopper: bool = False
+
+
+# Each table runs from the smallest tile to the largest. "scaled" is for sums that are scaled block by block,
+# which hold two accumulators, and "float" for an unquantized input.
+Tables = dict[str, tuple[Tile, ...]]
+
+# These fit the 99 KiB of shared memory of RTX 30, 40 and 50 cards.
+PORTABLE: Tables = {
+    "int8": (Tile(16, 32, 256, 4, 6), Tile(64, 64, 128, 4, 4), Tile(128, 128, 128, 4, 3)),
+    "scaled": (Tile(16, 32, 128, 4, 6), Tile(64, 128, 128, 4, 3)),
+    "float": (Tile(16, 64, 256, 4, 4), Tile(64, 64, 128, 4, 4), Tile(128, 128, 128, 4, 3)),
+}
+# These fit 64 KiB. They are compiled for, but were never timed on an AMD card.
+ROCM: Tables = {
+    "int8": (Tile(16, 32, 256, 2, 2), Tile(64, 64, 128, 4, 2), Tile(128, 128, 64, 8, 2)),
+    "scaled": (Tile(16, 32, 128, 2, 2), Tile(64, 64, 128, 4, 2)),
+    "float": (Tile(16, 32, 256, 2, 2), Tile(64, 64, 128, 4, 2), Tile(128, 128, 64, 8, 2)),
+}
+_SMALL = (Tile(16, 64, 512, 4, 4), Tile(64, 32, 256, 4, 6), Tile(64, 64, 256, 4, 6))
+_NARROW = (Tile(128, 64, 128, 4, 8, True), Tile(128, 128, 128, 4, 6, True))
+HOPPER: Tables = {
+    "int8": (*_SMALL, *_NARROW, Tile(128, 256, 128, 4, 4, True)),
+    "scaled": (PORTABLE["scaled"][0], Tile(64, 64, 128, 4, 6), Tile(128, 128, 128, 4, 5, True)),
+}
+
+Plan = list[tuple[Tile, range]]
+
+
+def choose(
+    table: tuple[Tile, ...], M: int, planes: int, widths: list[int], processors: int
+) -> tuple[Tile, Plan]:
+    """The tile for projections of these widths that run together, and the tiles and rows for the last one.
+
+    A tile's time goes with the bytes that it loads, so the best has the least waves · (m + n). Where a last
+    wave would be under half full, its rows take half-width tiles: 64 µs, not 73, at 4608 × 3072 × 3072.
+    """
+
+    def count(tile: Tile) -> int:
+        return cdiv(M * planes, tile.m) * sum(cdiv(N, tile.n) for N in widths)
+
+    if M * planes <= table[0].m:
+        return table[0], [(table[0], range(M))]
+    options = [(cdiv(count(t), processors) * (t.m + t.n), t, [(t, range(M))]) for t in reversed(table[1:])]
+    narrow, wide = table[-2:]
+    waves, excess = divmod(count(wide), processors)
+    split = (cdiv(M * planes, wide.m) - cdiv(excess, cdiv(widths[-1], wide.n))) * wide.m // planes
+    if narrow.hopper and 0 < waves < 12 and 0 < 2 * excess <= processors and split > 0:
+        cost = waves * (wide.m + wide.n) + narrow.m + narrow.n
+        options.append((cost, wide, [(wide, range(split)), (narrow, range(split, M))]))
+    return min(options, key=lambda option: option[0])[1:]
+
+
+def quantizer_shape(widths: list[int], group_size: int) -> tuple[int, int, bool]:
+    """(warps, columns in a piece, fold) for a row made of parts of these widths.
+
+    It never depends on the number of rows, since it sets the order of a norm's sums. Folded pieces need fewer
+    shuffles, and win on wide rows if they waste few lanes: 78 µs against 83 for GELU at 4608 × 12288.
+    """
+    K = sum(widths)
+    if K > 32768 or group_size > 1024:
+        piece = max(next_power_of_2(K) // 8, group_size)
+        return min(max(piece // 512, 1), 16), piece, False
+    warps = 4 if K <= 16384 else 8
+    padded = sum(cdiv(width, 1024 * warps) * 1024 * warps for width in widths)
+    if group_size >= 256 and K > 8192 and padded <= 1.1 * K:
+        return warps, 1024 * warps, True
+    warps = min(next_power_of_2(cdiv(K, 1280 if K <= 4096 else 1536)), 16)
+    return warps, max(min(256 * warps, next_power_of_2(K)), 128, group_size), False

@@ -1,0 +1,25 @@
+"""Installs the pass when one of our ops is traced.
+
+Doing it on import would cost 0.7 s, and would miss other threads: Inductor's settings are per thread.
+"""
+
+import os
+
+from qtensor.ops.library import trace_hooks
+
+_enabled = os.environ.get("QTENSOR_FUSION") != "0"
+
+
+def set_enabled(enabled: bool) -> None:
+    """Switch fusion on or off for graphs compiled from now on. `QTENSOR_FUSION=0` starts with it off."""
+    global _enabled
+    _enabled = enabled
+
+
+def _install() -> None:
+    from qtensor.fusion.inductor import install
+
+    install(_enabled)
+
+
+trace_hooks.append(_install)

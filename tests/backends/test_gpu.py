@@ -1,0 +1,161 @@
+"""What only a GPU can show."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import qtensor
+from qtensor import BlockWiseINT8, ConvRot, QuantizedTensor, TensorWiseINT8
+from qtensor.backends import replay
+from tests.backends.test_triton import on_both, with_adapter
+from tests.support import error
+
+pytestmark = pytest.mark.gpu
+
+
+def randn(*shape, dtype=torch.bfloat16):
+    return torch.randn(shape, device="cuda", dtype=dtype)
+
+
+def test_triton_is_the_backend():
+    assert qtensor.backends.status()["cuda:0"].backend == "triton"
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_offsets_past_32_bits(per_channel):
+    w = randn(65536, 16)
+    weight = QuantizedTensor.from_float(w, TensorWiseINT8(per_channel))
+    for M in 32769, 32770:  # the second time with rows that no descriptor can address
+        N = 65536 - (M - 32769)
+        x = randn(M, 16)
+        assert error(F.linear(x, weight[:N])[-2:], F.linear(x[-2:].float(), w[:N].float())) < 0.02
+
+
+LAYOUTS = [
+    ConvRot(),
+    ConvRot(activations="two_pass"),
+    ConvRot(activations="block"),
+    BlockWiseINT8(),
+    BlockWiseINT8(activations="block"),
+]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_every_tile_gives_a_token_the_same_bits(layout, dtype):
+    N, K = 3064, 768
+    weight = QuantizedTensor.from_float(randn(N, K, dtype=dtype), layout)
+    x, bias, residual, gate = (randn(*s, dtype=dtype) for s in [(2, 2300, K), (N,), (2, 2300, N), (2, 1, N)])
+
+    def run(tokens):
+        rows = [t[:, :tokens].contiguous() for t in (x, residual)]
+        return weight.linear_input_act(rows[0], bias, "layer_norm", None, 1e-6, rows[1], gate)
+
+    whole, expected = on_both(lambda: run(2300))
+    assert error(whole, expected) < 4e-3
+    for tokens in 1, 20, 50, 100, 250, 500:
+        assert torch.equal(run(tokens), whole[:, :tokens]), tokens
+
+
+@pytest.mark.parametrize("rank", [16, 80])
+@pytest.mark.parametrize("M", [3, 700, 4608])
+def test_projections_that_overlap(M, rank):
+    weights = [QuantizedTensor.from_float(randn(N, 512)) for N in (3072, 1000, 256, 2048)]
+    weights[1:3] = [with_adapter(weight, rank) for weight in weights[1:3]]
+    for _ in range(3):
+        x = randn(M, 512)
+        expected = [F.linear(x, weight) for weight in weights]
+        for weight, got, alone in zip(weights, ConvRot.linear_multi(weights, x), expected, strict=True):
+            assert error(got, alone) < 1e-3
+            assert error(got, F.linear(x.float(), weight.dequantize().float())) < 0.02
+
+
+@pytest.mark.parametrize("backend", ["triton", "reference"])
+@pytest.mark.parametrize("M", [1, 4608])
+def test_a_cuda_graph_captures_a_chain_of_layers(backend, M):
+    weights = [QuantizedTensor.from_float(randn(3072, 3072) / 55) for _ in range(2)]
+    x, gate = randn(M, 3072), randn(3072)
+
+    def run():
+        y = x
+        for _ in range(3):
+            a, b = ConvRot.linear_multi(weights, y, input_act="rms_norm")
+            y = weights[0].linear_input_act(a, None, "gelu_tanh", residual=b, residual_scale=gate, out=b)
+        return y
+
+    with qtensor.use_backend(backend):
+        run()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            captured = run()
+        for _ in range(5):
+            x.copy_(randn(M, 3072))
+            graph.replay()
+            assert torch.equal(captured, run())
+
+
+def test_a_replayed_call_follows_its_arguments():
+    for M in 5, 2000:
+        replay.forget()
+        for same in True, False, False, True:
+            weight, x, bias = QuantizedTensor.from_float(randn(1024, 1024)), randn(M, 1024), randn(1024)
+            residual = x if same else randn(M, 1024)
+            got = ConvRot.linear_residual(weight, x, bias, residual)
+            assert (
+                error(got, residual.float() + F.linear(x.float(), weight.dequantize().float(), bias.float()))
+                < 0.02
+            )
+        assert sum(bool(tape.results) and len(tape.steps) > 1 for tape in replay._tapes.values()) == 2
+
+
+def test_a_new_token_count_compiles_nothing(monkeypatch):
+    import triton
+
+    weight, bias, gate = QuantizedTensor.from_float(randn(3072, 1536)), randn(3072), randn(3072)
+
+    def run(M):
+        F.linear(randn(1, M, 1536), weight, bias)
+        ConvRot.linear_residual(weight, randn(1, M, 1536), bias, randn(1, M, 3072), gate)
+
+    run(4096)
+    compiled = []
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"]))
+    for M in [*range(4100, 4600, 10), 1, 2, 16, 17, 77, 128, 215, 512, 1024, 100_000]:
+        run(M)
+    assert compiled == []
+
+
+def test_threads_and_streams_share_a_weight():
+    weight = QuantizedTensor.from_float(randn(2048, 2048))
+    inputs = [randn(M, 2048) for M in (3, 1500, 1500, 300)]
+    expected = [F.linear(x, weight) for x in inputs]
+    torch.cuda.synchronize()
+
+    def work(x, answer):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return all([torch.equal(F.linear(x, weight), answer) for _ in range(50)])  # noqa: C419
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(work, inputs, expected))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_kernels_run_on_the_device_of_their_tensors():
+    x, weight = randn(600, 1024), QuantizedTensor.from_float(randn(1024, 1024))
+    for _ in range(2):
+        assert torch.equal(F.linear(x.to("cuda:1"), weight.to("cuda:1")).cpu(), F.linear(x, weight).cpu())
+    assert torch.cuda.current_device() == 0
+
+
+@pytest.mark.parametrize("backend", ["triton", "reference"])
+def test_scratch_memory_stays_within_the_limit(backend, small_scratch):
+    x, weight = randn(2, 9000, 4096), QuantizedTensor.from_float(randn(1024, 4096))
+    with qtensor.use_backend(backend):
+        last = F.linear(x[1, -40:], weight)
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        y = F.linear(x, weight)
+    assert torch.cuda.max_memory_allocated() - before - y.nbytes <= 17 * 2**20  # the allocator rounds up
+    assert error(y[1, -40:], last) < 1e-3

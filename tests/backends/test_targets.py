@@ -1,0 +1,74 @@
+"""Every kernel, compiled for each supported GPU without running it."""
+
+import pytest
+import torch
+
+from qtensor.backends.operands import Codes, Epilogue, Part, Product, Prologue
+
+triton = pytest.importorskip("triton")
+
+from qtensor.backends.triton import Triton, quantizer  # noqa: E402
+from tests.backends.aot import compile_for  # noqa: E402
+
+# Shared memory that one program may use, in KiB, and the instructions that multiply INT8 on tensor cores.
+TARGETS = {
+    80: (163, ["mma.sync.aligned.m16n8k32"]),
+    86: (99, ["mma.sync.aligned.m16n8k32"]),
+    89: (99, ["mma.sync.aligned.m16n8k32"]),
+    90: (227, ["mma.sync.aligned.m16n8k32", "k32.s32.s8.s8"]),
+    100: (227, ["mma.sync.aligned.m16n8k32", "tcgen05.mma"]),
+    120: (99, ["mma.sync.aligned.m16n8k32"]),
+    "gfx1100": (64, ["v_wmma_i32"]),
+    "gfx1201": (64, ["v_wmma_i32"]),
+    "gfx942": (64, ["v_mfma_i32"]),
+}
+M, N, K = 256, 512, 3072
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype)
+
+
+def codes(mode):
+    planes, blocks = 1 + (mode == "two_pass"), K // 128 if mode == "block" else 1
+    qdata = empty(M, planes, K, dtype=torch.bfloat16 if mode == "float" else torch.int8)
+    return Codes(qdata, empty(M, planes, blocks, dtype=torch.float32))
+
+
+def assembly(launch, arch):
+    kernel = compile_for(launch, arch)
+    assert kernel.metadata.shared <= TARGETS[arch][0] * 1024
+    return kernel.asm["ptx" if isinstance(arch, int) else "amdgcn"]
+
+
+@pytest.mark.parametrize("arch", TARGETS)
+@pytest.mark.parametrize("mode", ["row", "block", "two_pass", "float"])
+def test_every_tile_fits_and_uses_tensor_cores(arch, mode):
+    backend = Triton(torch.device("cpu"), arch, 128)
+    scale = empty(N, K // 128 if mode == "block" else 1, dtype=torch.float32)
+    adapter = (empty(M, 32), empty(N, 32)) if mode == "row" else ()
+    product = Product(empty(N, K, dtype=torch.int8), scale, empty(M, N), empty(N), *adapter)
+    epilogue = Epilogue(empty(2, M // 2, N), empty(2, 1, N).expand(2, M // 2, N))
+    launches = backend.every_launch(codes(mode), product, epilogue)
+    assert any(launch.kernel.is_gluon() for launch in launches) == (arch == 90 and mode != "float")
+    for launch in launches:
+        code = assembly(launch, arch)
+        assert any(op in code for op in (["mma", "v_mfma"] if mode == "float" else TARGETS[arch][1]))
+        assert isinstance(arch, str) or "cp.async" in code
+
+
+@pytest.mark.parametrize("arch", TARGETS)
+def test_the_quantizer_compiles(arch):
+    backend = Triton(torch.device("cpu"), arch, 128)
+    x, wide = empty(1, M, K), empty(1, M, 12288)
+    joined = Prologue((Part("gelu", x), Part("situ", wide, wide)))
+    wide_codes = Codes(empty(M, 1, K + 12288, dtype=torch.int8), codes("row").scale)
+    launches = [
+        backend.quantize_launch(Prologue((Part("layer_norm", x),), 1e-6, x, x, x), 256, codes("block")),
+        backend.quantize_launch(joined, 256, wide_codes),
+        quantizer.dequantize(
+            empty(N, K, dtype=torch.int8), empty(N, 1, dtype=torch.float32), 256, empty(N, K)
+        ),
+    ]
+    for launch in launches:
+        assert "global" in assembly(launch, arch)
