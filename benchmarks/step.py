@@ -18,7 +18,7 @@ import torch
 
 import qtensor
 from benchmarks import models, peers
-from benchmarks.timing import kernel_milliseconds, peak_mib, wall_seconds
+from benchmarks.timing import host_microseconds, kernel_milliseconds, peak_mib, wall_seconds
 
 CONTENDERS = {"bf16": id, "qtensor": qtensor.quantize_, **peers.PEERS}
 
@@ -51,6 +51,10 @@ def measure(clock, *args):
     return clock(_step, *args)
 
 
+def host_milliseconds(step):
+    return host_microseconds({"step": step}, calls=1)["step"] / 1e3
+
+
 def run(cases, sizes):
     """`cases` are (model, contender, compiled)."""
     with tempfile.TemporaryDirectory() as cache:
@@ -67,6 +71,8 @@ def run(cases, sizes):
             for case, result in results.items():
                 wall = pools[case].submit(measure, wall_seconds, 20).result() * 1e3
                 result["wall_ms"] = min(result["wall_ms"], wall)
+        for case, result in results.items():
+            result["host_ms"] = pools[case].submit(measure, host_milliseconds).result()
         profiles = {case: pools[case].submit(measure, kernel_milliseconds).result() for case in results}
         for pool in pools.values():
             pool.shutdown(wait=False)
@@ -94,7 +100,8 @@ def main():
     print(torch.cuda.get_device_name(), "torch", torch.__version__)
     for row in results:
         print(
-            "{model:<11}{contender:<24}{how:<9} wall {wall_ms:6.2f} ms  busy {busy_ms:6.2f} ms  first call "
+            "{model:<11}{contender:<24}{how:<9} wall {wall_ms:6.2f} ms  busy {busy_ms:6.2f} ms  "
+            "host {host_ms:5.2f} ms  first call "
             "{first_call_s:5.1f} s  peak {peak_mib:5.0f} MiB  error {error:.2%}".format(
                 how="compiled" if row["compiled"] else "eager", **row
             )

@@ -17,6 +17,7 @@ from torch import Tensor
 Step = Callable[[list[int]], None]  # launches one kernel, given the addresses of a call's tensors
 Op = Callable[..., list[Tensor]]
 
+_VALUES = frozenset({type(None), str, int, float, torch.dtype})
 _MAX_TAPES = 8192
 _tapes: dict[tuple[Any, ...], "_Tape"] = {}
 
@@ -34,22 +35,33 @@ class _Tape:
         self.buffers: list[Tensor] = []
         self.steps: list[Step] = []
 
-    def finish(self, results: list[Tensor]) -> None:
-        """Keep the buffers' descriptions, and let go of their memory."""
-        slots = {buffer.data_ptr(): i for i, buffer in enumerate(self.buffers)}
-        self.results = [slots[result.data_ptr()] for result in results]
-        self.allocations = [(b.shape, b.stride(), b.dtype, b.device) for b in self.buffers]
+    def finish(self, results: list[Tensor], device: torch.device) -> None:
+        """Let go of the buffers, and note where each goes: a result of its own, or a place in one scratch."""
+        self.device = device
+        self.results = [(result.shape, result.stride(), result.dtype) for result in results]
+        owners = {result.data_ptr(): i for i, result in enumerate(results)}
+        self.places, self.scratch = [], 0
+        for buffer in self.buffers:
+            if buffer.data_ptr() in owners:
+                self.places.append((owners[buffer.data_ptr()], 0))
+            else:
+                self.places.append((-1, self.scratch))
+                self.scratch += -(-buffer.nbytes // 512) * 512
         self.buffers.clear()
 
     def play(self, addresses: list[int]) -> list[Tensor]:
-        buffers = [
-            torch.empty_strided(shape, strides, dtype=dtype, device=device)
-            for shape, strides, dtype, device in self.allocations
-        ]
-        addresses += [buffer.data_ptr() for buffer in buffers]
+        device, results, starts = self.device, [], []
+        for shape, strides, dtype in self.results:
+            results.append(result := torch.empty_strided(shape, strides, dtype=dtype, device=device))
+            starts.append(result.data_ptr())
+        if self.scratch:
+            scratch = torch.empty_strided((self.scratch,), (1,), dtype=torch.uint8, device=device)
+            starts.append(scratch.data_ptr())
+        for owner, offset in self.places:
+            addresses.append(starts[owner] + offset)
         for step in self.steps:
             step(addresses)
-        return [buffers[i] for i in self.results]
+        return results
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -81,30 +93,24 @@ def forget() -> None:
 
 
 def replayed(op: Op) -> Op:
-    """Wrap an op whose arguments are tensors, lists of optional tensors and hashable values."""
+    """Wrap an op whose arguments are tensors, lists of optional tensors and plain values."""
 
     @wraps(op)
     def run(*args: Any) -> list[Tensor]:
         key: list[Any] = [op]
-        tensors = []
+        addresses: list[int] = []
         for arg in args:
-            if type(arg) is list:
-                tensors += arg
-                key.append(len(arg))
-            elif arg is None or isinstance(arg, Tensor):
-                tensors.append(arg)
-            else:
+            if type(arg) in _VALUES:
                 key.append(arg)
-        addresses = []
-        for tensor in tensors:
-            if tensor is None:
-                key.append(None)
-            else:
-                address = tensor.data_ptr()
-                addresses.append(address)
-                # The last item says which arguments share an address: a tape cannot tell those apart.
-                key += tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address & 15
-                key.append(addresses.index(address))
+                continue
+            for tensor in arg if type(arg) is list else (arg,):
+                if tensor is None:
+                    key.append(None)
+                else:
+                    addresses.append(address := tensor.data_ptr())
+                    first = addresses.index(address)  # a tape cannot tell arguments at one address apart
+                    key += tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address & 15, first
+            key.append(...)  # ends a list
         signature = tuple(key)
         if tape := _tapes.get(signature):
             return tape.play(addresses)
@@ -117,8 +123,8 @@ def _record(op: Op, args: tuple[Any, ...], signature: tuple[Any, ...], addresses
     _recording.tape = _Tape(addresses)
     try:
         results = op(*args)
-        if (tape := _recording.tape) and tape.steps:
-            tape.finish(results)
+        if (tape := _recording.tape) and tape.steps and all(result.numel() for result in results):
+            tape.finish(results, next(item for item in signature if isinstance(item, torch.device)))
             if len(_tapes) >= _MAX_TAPES:
                 forget()
             _tapes[signature] = tape

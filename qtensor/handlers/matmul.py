@@ -22,20 +22,28 @@ def _takes(x: Any, weight: Any, addend: Any = None) -> bool:
         return False
     if weight.requires_grad and torch.is_grad_enabled():
         return False
-    dtype = compute_dtype(weight)
+    dtype = weight.dtype
     for operand in (x,) if addend is None else (x, addend):
         if not isinstance(operand, Tensor) or isinstance(operand, QuantizedTensor):
             return False
-        if operand.layout != torch.strided or operand.is_nested or compute_dtype(operand) != dtype:
+        if operand.layout != torch.strided or operand.is_nested:
+            return False
+        if operand.dtype != dtype and compute_dtype(operand) != compute_dtype(weight):
             return False
     return dtype in ops.DTYPES and x.dim() > 0
 
 
 @implements(F.linear, aten.linear.default)
 def linear(input: Any, weight: Any, bias: Any = None) -> Any:
-    if not _takes(input, weight, bias) or (bias is not None and bias.shape != weight.shape[:1]):
+    if not _takes(input, weight, bias) or (bias is not None and bias.shape != (weight.shape[0],)):
         return NotImplemented
-    return Layout.linear_input_act(weight, input, bias)
+    if torch.is_grad_enabled() and (input.requires_grad or (bias is not None and bias.requires_grad)):
+        return Layout.linear_input_act(weight, input, bias)
+    # The helper's own call, spelled out: on this path its few microseconds count.
+    layout, dtype = weight.qlayout, compute_dtype(input)
+    source = [input], "none", None, 0.0, None, None, layout.rotation, layout.activations, dtype
+    operands = [weight.qdata, weight.scale, bias, weight.down, weight.down_scale, weight.up]
+    return ops.linear(*source, None, operands, None, None)[0]
 
 
 def _transpose(w: Any) -> Any:

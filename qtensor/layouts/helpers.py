@@ -39,14 +39,14 @@ def compute_dtype(x: Tensor) -> torch.dtype:
     return x.dtype
 
 
-def _needs_grad(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+def _tracked(*tensors: Tensor | None) -> bool:
+    return any(t is not None and t.requires_grad for t in tensors)
 
 
 def _settings(weight: Quantized) -> tuple[int, str]:
-    if not hasattr(weight, "qlayout"):
+    if (layout := getattr(weight, "qlayout", None)) is None:
         raise TypeError(f"the weight must be a QuantizedTensor, got {type(weight).__name__}")
-    return weight.qlayout.rotation, weight.qlayout.activations
+    return layout.rotation, layout.activations
 
 
 def _input(
@@ -69,15 +69,7 @@ def _input(
 
 
 def _run(source: ops.Input, linear: ops.Linear, out: Tensor | None = None) -> list[Tensor]:
-    floats = (
-        *source.xs,
-        source.norm_weight,
-        source.mod_scale,
-        source.mod_shift,
-        *linear.weights,
-        *linear[2:],
-    )
-    if _needs_grad(*floats, out):
+    if torch.is_grad_enabled() and _tracked(*source.tensors(), *linear.weights, *linear[2:], out):
         if out is None:
             return ops.linear_with_grad(*source, *linear)
         (result,) = ops.linear_with_grad(*source, *linear)
@@ -163,7 +155,7 @@ class FusedHelpers:
     ) -> PreparedInput:
         """Quantize `x` once, for `linear_prepared`. It may then be freed."""
         source = _input(weight, x, input_act, input_act_weight, input_act_eps, modulate)
-        tracked = _needs_grad(x, source.norm_weight, source.mod_scale, source.mod_shift)
+        tracked = torch.is_grad_enabled() and _tracked(*source.tensors())
         with torch.no_grad():
             qdata, scale = ops.quantize_rows(*source)
         return PreparedInput(qdata, scale, *_settings(weight), source.dtype, source if tracked else None)

@@ -49,6 +49,9 @@ class Input(NamedTuple):
         parts = [Part(act, next(xs), next(xs) if act in GATED else None) for act in self.acts.split()]
         return Prologue(tuple(parts), self.eps, self.norm_weight, self.mod_scale, self.mod_shift)
 
+    def tensors(self) -> list[Tensor | None]:
+        return [*self.xs, self.norm_weight, self.mod_scale, self.mod_shift]
+
     def is_plain(self) -> bool:
         """Whether the prologue leaves the input as it is."""
         return self.acts == "none" and all(
@@ -136,9 +139,9 @@ def check_group_size(size: int) -> None:
         raise ValueError(f"group_size must be a power of 4, such as 16, 64 or 256, got {size!r}")
 
 
-def check_input(source: Input, *others: Tensor | None) -> Shape:
+def check_input(source: Input) -> Shape:
     """Check an input that is still float, and return its activated shape."""
-    _check_operands(source, [*source.xs, source.norm_weight, source.mod_scale, source.mod_shift], others)
+    _check_operands(source, source.tensors(), ())
     return source.shape()
 
 

@@ -157,7 +157,7 @@ def _linear_into(out: Tensor, *args: Any) -> list[Tensor]:
 
 def _linear_out(out: Tensor, *args: Any) -> None:
     source, linear = split(args)
-    read = [*source.xs, source.norm_weight, source.mod_scale, source.mod_shift, *linear.weights]
+    read = [*source.tensors(), *linear.weights, linear.x_scale]
     read += [linear.residual_scale, None if _same_view(linear.residual, out) else linear.residual]
     storage = out.untyped_storage().data_ptr()
     shared = any(tensor is not None and tensor.untyped_storage().data_ptr() == storage for tensor in read)

@@ -1,6 +1,7 @@
 """What only a GPU can show."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -45,7 +46,7 @@ LAYOUTS = [
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_every_tile_gives_a_token_the_same_bits(layout, dtype):
-    N, K = 3064, 768
+    N, K = 3064, 896
     weight = QuantizedTensor.from_float(randn(N, K, dtype=dtype), layout)
     x, bias, residual, gate = (randn(*s, dtype=dtype) for s in [(2, 2300, K), (N,), (2, 2300, N), (2, 1, N)])
 
@@ -57,6 +58,17 @@ def test_every_tile_gives_a_token_the_same_bits(layout, dtype):
     assert error(whole, expected) < 4e-3
     for tokens in 1, 20, 50, 100, 250, 500:
         assert torch.equal(run(tokens), whole[:, :tokens]), tokens
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("rank", [0, 32])
+def test_float_activations_on_every_tile(dtype, rank):
+    N, K = 3064, 832
+    weight = QuantizedTensor.from_float(randn(N, K, dtype=dtype), ConvRot(activations="float"))
+    weight = with_adapter(weight, rank) if rank else weight
+    for M in 3, 100, 500, 1000, 4700:
+        x, bias, residual, gate = (randn(*shape, dtype=dtype) for shape in [(M, K), (N,), (M, N), (N,)])
+        assert error(*on_both(partial(ConvRot.linear_residual, weight, x, bias, 30 * residual, gate))) < 5e-3
 
 
 @pytest.mark.parametrize("rank", [16, 80])

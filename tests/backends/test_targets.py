@@ -50,7 +50,7 @@ def test_every_tile_fits_and_uses_tensor_cores(arch, mode):
     product = Product(empty(N, K, dtype=torch.int8), scale, empty(M, N), empty(N), *adapter)
     epilogue = Epilogue(empty(2, M // 2, N), empty(2, 1, N).expand(2, M // 2, N))
     launches = backend.every_launch(codes(mode), product, epilogue)
-    assert any(launch.kernel.is_gluon() for launch in launches) == (arch == 90 and mode != "float")
+    assert any(launch.kernel.is_gluon() for launch in launches) == (arch == 90)
     for launch in launches:
         code = assembly(launch, arch)
         assert any(op in code for op in (["mma", "v_mfma"] if mode == "float" else TARGETS[arch][1]))

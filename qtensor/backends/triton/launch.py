@@ -43,7 +43,10 @@ def _failing_as_backend() -> Iterator[None]:
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        raise BackendError(f"{type(error).__name__}: {str(error).strip()[-500:]}") from error
+        cause: BaseException = error
+        while cause.__cause__:  # a compile error is wrapped once for each function on the way to it
+            cause = cause.__cause__
+        raise BackendError(f"{type(cause).__name__}: {str(cause).strip()[-300:]}") from error
 
 
 def build(launches: list[Launch], device: torch.device) -> None:

@@ -36,7 +36,13 @@ _SMALL = (Tile(16, 64, 512, 4, 4), Tile(64, 32, 256, 4, 6), Tile(64, 64, 256, 4,
 _NARROW = (Tile(128, 64, 128, 4, 8, True), Tile(128, 128, 128, 4, 6, True))
 HOPPER: Tables = {
     "int8": (*_SMALL, *_NARROW, Tile(128, 256, 128, 4, 4, True)),
-    "scaled": (PORTABLE["scaled"][0], Tile(64, 64, 128, 4, 6), Tile(128, 128, 128, 4, 5, True)),
+    "scaled": (PORTABLE["scaled"][0], Tile(64, 64, 128, 4, 6), Tile(128, 128, 128, 4, 6, True)),
+    "float": (
+        Tile(16, 64, 512, 4, 4),
+        Tile(64, 128, 128, 4, 6, True),
+        Tile(128, 128, 128, 4, 6, True),
+        Tile(256, 128, 128, 4, 4, True),
+    ),
 }
 
 Plan = list[tuple[Tile, range]]

@@ -1,0 +1,78 @@
+"""Which products the kernel takes, and its arguments for them."""
+
+import triton
+from torch import Tensor
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from qtensor.backends.operands import EXACT_SPAN, Codes, Epilogue, Product
+from qtensor.backends.triton.epilogue import gate_operand
+from qtensor.backends.triton.hopper.kernel import hopper_kernel
+from qtensor.backends.triton.hopper.ring import ROWS, WIDTH
+from qtensor.backends.triton.launch import Launch, strided
+from qtensor.backends.triton.tiles import Tile
+
+
+def _is_matrix(tensor: Tensor | None) -> bool:
+    """Whether a tensor descriptor can address it as (rows, columns)."""
+    if tensor is None:
+        return True
+    if tensor.dim() == 3 and len(tensor) > 1 and tensor.stride(0) != tensor.stride(1) * tensor.shape[1]:
+        return False
+    pitch = tensor.stride(-2)
+    aligned = (pitch * tensor.itemsize | tensor.data_ptr()) % 16 == 0
+    return aligned and tensor.stride(-1) == 1 and pitch >= tensor.shape[-1]
+
+
+def takes(codes: Codes, product: Product, epilogue: Epilogue) -> bool:
+    _, planes, K = codes.qdata.shape
+    matrices = (
+        codes.qdata.view(-1, K),
+        product.qdata,
+        product.out,
+        product.hidden,
+        product.up,
+        epilogue.residual,
+    )
+    blocks = product.scale.shape[1]
+    return (
+        K <= EXACT_SPAN
+        and (codes.qdata.itemsize == 1 or (product.out.itemsize == codes.qdata.itemsize == 2 and blocks == 1))
+        and (blocks == 1 or (blocks * WIDTH.value == K and product.scale.stride(1) == 1))
+        and (product.up is None or (planes == 1 and product.up.itemsize == 2))
+        and (epilogue.residual is None or epilogue.residual.dtype == product.out.dtype)
+        and all(map(_is_matrix, matrices))
+    )
+
+
+def _describe(
+    matrix: Tensor | None, rows: int, height: int, width: int = WIDTH.value
+) -> TensorDescriptor | None:
+    """The first `rows` rows, in blocks of `height` rows by `width` bytes."""
+    if matrix is None:
+        return None
+    layout = gl.NVMMASharedLayout(width, 8 * matrix.itemsize)
+    block = [height, width // matrix.itemsize]
+    return TensorDescriptor(matrix, [rows, matrix.shape[-1]], [matrix.stride(-2), 1], block, layout)
+
+
+def gemm(
+    codes: Codes, product: Product, epilogue: Epilogue, tile: Tile, role: int, rows: range, processors: int
+) -> Launch:
+    M, planes, K = codes.qdata.shape
+    N, tokens, size = len(product.qdata), tile.m // planes, codes.qdata.itemsize
+    matrices = (
+        _describe(codes.qdata.view(-1, K), rows.stop * planes, tile.m),
+        _describe(product.qdata, N, tile.n, WIDTH.value // size),
+        _describe(product.out, rows.stop, ROWS.value // planes),
+        _describe(product.hidden, rows.stop, tokens),
+        _describe(product.up, N, tile.n),
+        _describe(epilogue.residual, rows.stop, tokens if size == 1 else ROWS.value),
+    )
+    vectors = (codes.scale, strided(product.scale), strided(product.bias), gate_operand(epilogue))
+    T = M if epilogue.residual is None else epilogue.residual.shape[1]
+    sizes = (N if N % tile.n else None, rows.start, T, role)
+    constants = (tile.stages, planes, codes.scale.shape[-1] > 1, product.scale.shape[1] > 1)
+    programs = min(triton.cdiv(len(rows), tokens) * triton.cdiv(N, tile.n), processors)
+    options = {"num_warps": 4, "enable_fp_fusion": False, "launch_pdl": True}
+    return Launch(hopper_kernel, programs, (*matrices, *vectors, *sizes, *constants), options)

@@ -1,0 +1,343 @@
+"""A persistent kernel in which one warp loads, and two warpgroups each compute half of a tile.
+
+The warpgroups are not in step, so one's epilogue runs under the other's products. For each tile the ring
+carries the codes, then an adapter's factors, then the residual. The input is the left operand, unless it is
+float: only a left operand can be cast in registers, so then the weight is, and the sums come out transposed.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import tma
+
+from qtensor.backends.triton.epilogue import begin, end, finish, load_columns, locate
+from qtensor.backends.triton.hopper.ring import (
+    ROWS,
+    WIDTH,
+    acquire,
+    allocate,
+    block,
+    fill,
+    multiply,
+    multiply_scaled,
+    release,
+)
+
+
+@gluon.constexpr_function
+def _mma_layout(columns: int, integer: bool) -> gl.NVMMADistributedLayout:
+    """Triton has no INT8 instruction of 256 columns. Two of 128 measure the same."""
+    return gl.NVMMADistributedLayout(
+        [3, 0], [4, 1], [16, min(columns, 128), 32] if integer else [16, columns, 16]
+    )
+
+
+@gluon.jit
+def _producer(
+    ring: gl.tuple, matrices: gl.tuple, schedule: gl.tuple, PLANES: gl.constexpr, SCALED: gl.constexpr
+) -> None:
+    x, w, out, hidden, up, residual = matrices
+    first_row, tiles_m, tiles_n = schedule
+    FLOAT: gl.constexpr = x.dtype != gl.int8
+    TOKENS: gl.constexpr = x.block_type.shape[0] // PLANES
+    BLOCK_N: gl.constexpr = w.block_type.shape[0]
+    K = gl.cdiv(x.shape[1], 2 * WIDTH) * 2 * WIDTH if SCALED else x.shape[1]
+    step = gl.to_tensor(0).to(gl.uint32)
+    for tile in range(gl.program_id(0), tiles_m * tiles_n, gl.num_programs(0)):
+        tile_m, tile_n = locate(tile, tiles_m, tiles_n)
+        m, n = first_row + tile_m * TOKENS, tile_n * BLOCK_N
+        step = _fill_product(ring, step, x, m * PLANES, w, n, K, FLOAT)
+        if up is not None:
+            step = _fill_product(ring, step, hidden, m, up, n, up.shape[1], FLOAT)
+        if residual is not None:
+            if FLOAT:
+                for i in range(0, TOKENS, ROWS):
+                    step = fill(ring, step, residual, (m + i, n), residual, (m + i, n + ROWS))
+            else:
+                for i in range(0, BLOCK_N, out.block_type.shape[1]):
+                    step = fill(ring, step, residual, (m, n + i), None, None)
+
+
+@gluon.jit
+def _fill_product(
+    ring: gl.tuple,
+    step: gl.tensor,
+    x: gl.tensor,
+    m: gl.tensor,
+    w: gl.tensor,
+    n: gl.tensor,
+    K: gl.tensor,
+    FLOAT: gl.constexpr,
+) -> gl.tensor:
+    for k in range(0, K, x.block_type.shape[1]):
+        if FLOAT:
+            step = fill(ring, step, w, (n, k), x, (m, k))
+        else:
+            step = fill(ring, step, x, (m, k), w, (n, k))
+    return step
+
+
+@gluon.jit
+def _chunks(y: gl.tensor, CHUNK: gl.constexpr) -> gl.tuple:
+    """Cut the sums into runs of CHUNK columns. No value changes its thread."""
+    if y.shape[1] == CHUNK:
+        return (gl.convert_layout(y, _mma_layout(CHUNK, False), assert_trivial=True),)
+    else:
+        left, right = y.reshape((ROWS, 2, y.shape[1] // 2)).permute((0, 2, 1)).split()
+        return _chunks(left, CHUNK) + _chunks(right, CHUNK)
+
+
+@gluon.jit
+def _write(
+    ring: gl.tuple,
+    step: gl.tensor,
+    y: gl.tensor,
+    out: gl.tensor,
+    residual: gl.tensor,
+    staging: gl.tensor,
+    bias: gl.tuple,
+    gate: gl.tuple,
+    m: gl.tensor,
+    n: gl.tensor,
+    T: gl.tensor,
+    N: gl.tensor,
+    HALF: gl.constexpr,
+    FLOAT: gl.constexpr,
+) -> gl.tensor:
+    """Finish a warpgroup's sums and store them, a chunk at a time."""
+    TOKENS: gl.constexpr = out.block_type.shape[0]
+    CHUNK: gl.constexpr = out.block_type.shape[1]
+    chunks = _chunks(y, CHUNK)
+    for i in gl.static_range(len(chunks)):
+        if FLOAT:
+            result, top, left = chunks[i].permute((1, 0)), m + i * CHUNK, n
+        else:
+            result, top, left = chunks[i], m, n + i * CHUNK
+        if TOKENS < ROWS:
+            result = gl.sum(result.reshape((TOKENS, 2, CHUNK)), 1)
+        rows = gl.minimum(top + gl.arange(0, TOKENS, gl.SliceLayout(1, result.type.layout)), out.shape[0] - 1)
+        cols = left + gl.arange(0, CHUNK, gl.SliceLayout(0, result.type.layout))
+        if residual is not None:
+            stage = acquire(ring, step)
+            addend = (
+                block(ring[HALF], residual, stage, 1, 0)
+                if FLOAT
+                else block(ring[0], residual, stage, 2, HALF)
+            )
+            result = finish(
+                result, bias, gate, addend.load(result.type.layout).to(gl.float32), rows, cols, T, N
+            )
+        else:
+            result = finish(result, bias, None, None, rows, cols, T, N)
+        buffer = staging.index(i % staging.shape[0])
+        tma.store_wait(staging.shape[0] - 1)
+        buffer.store(result.to(out.dtype))
+        hopper.fence_async_shared()
+        tma.async_copy_shared_to_global(out, [top, left], buffer)
+        if residual is not None:
+            release(ring, stage)
+            step += 1
+    return step
+
+
+@gluon.jit
+def _touch(vector: gl.tuple, cols: gl.tensor) -> gl.tensor:
+    """Start to load a tile's scales, bias or gate, so that the epilogue finds them in L1. It gains 4%."""
+    if vector is None:
+        return 0.0
+    else:
+        return gl.load(vector[0] + cols * vector[3 if len(vector) == 4 else 1])
+
+
+@gluon.jit
+def _integer_sums(
+    ring: gl.tuple,
+    step: gl.tensor,
+    x: gl.tensor,
+    w: gl.tensor,
+    x_scale_ptr: gl.tensor,
+    w_scale: gl.tuple,
+    m: gl.tensor,
+    n: gl.tensor,
+    cols: gl.tensor,
+    N: gl.tensor,
+    HALF: gl.constexpr,
+    X_BLOCKS: gl.constexpr,
+    W_BLOCKS: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor]:
+    BLOCK_N: gl.constexpr = w.block_type.shape[0]
+    LAYOUT: gl.constexpr = _mma_layout(BLOCK_N, True)
+    rows = gl.minimum(m + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)), x.shape[0] - 1)
+    x_scales, w_scales = None, None
+    if X_BLOCKS:
+        x_scales = x_scale_ptr + rows.to(gl.int64) * gl.cdiv(x.shape[1], WIDTH)
+    else:
+        x_scale = gl.load(x_scale_ptr + rows)
+    if W_BLOCKS:
+        w_scales = w_scale[0] + cols * w_scale[1]
+    y = gl.zeros((ROWS, BLOCK_N), gl.int32, LAYOUT)
+    if X_BLOCKS or W_BLOCKS:
+        step, y = multiply_scaled(ring, step, x, w, x_scales, w_scales, y, HALF)
+    else:
+        step, y = multiply(ring, step, x, w, y, HALF)
+    y = y.to(gl.float32)
+    if not W_BLOCKS:
+        y *= load_columns(w_scale, n + gl.arange(0, BLOCK_N, gl.SliceLayout(0, LAYOUT)), N)
+    if not X_BLOCKS:
+        y *= x_scale[:, None]
+    return step, gl.convert_layout(y, _mma_layout(BLOCK_N, False), assert_trivial=True)
+
+
+@gluon.jit
+def _float_sums(
+    ring: gl.tuple,
+    step: gl.tensor,
+    x: gl.tensor,
+    w: gl.tensor,
+    x_scale_ptr: gl.tensor,
+    w_scale: gl.tuple,
+    m: gl.tensor,
+    n: gl.tensor,
+    HALF: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor]:
+    TOKENS: gl.constexpr = x.block_type.shape[0]
+    LAYOUT: gl.constexpr = _mma_layout(TOKENS, False)
+    step, y = multiply(ring, step, w, x, gl.zeros((ROWS, TOKENS), gl.float32, LAYOUT), HALF)
+    cols = gl.minimum(n + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)), w.shape[0] - 1)
+    y *= gl.load(w_scale[0] + cols.to(gl.int64) * w_scale[1])[:, None]
+    return step, y * load_columns(
+        (x_scale_ptr, 1), m + gl.arange(0, TOKENS, gl.SliceLayout(0, LAYOUT)), x.shape[0]
+    )
+
+
+@gluon.jit
+def _consumer(
+    ring: gl.tuple,
+    matrices: gl.tuple,
+    schedule: gl.tuple,
+    x_scale_ptr: gl.tensor,
+    w_scale: gl.tuple,
+    bias: gl.tuple,
+    gate: gl.tuple,
+    N: gl.tensor,
+    T: gl.tensor,
+    own: gl.tuple,
+    HALF: gl.constexpr,
+    PLANES: gl.constexpr,
+    X_BLOCKS: gl.constexpr,
+    W_BLOCKS: gl.constexpr,
+) -> None:
+    x, w, out, hidden, up, residual = matrices
+    first_row, tiles_m, tiles_n = schedule
+    staging, sink = own
+    FLOAT: gl.constexpr = x.dtype != gl.int8
+    TOKENS: gl.constexpr = x.block_type.shape[0] // PLANES
+    BLOCK_N: gl.constexpr = w.block_type.shape[0]
+    step = gl.to_tensor(0).to(gl.uint32)
+    for tile in range(gl.program_id(0), tiles_m * tiles_n, gl.num_programs(0)):
+        tile_m, tile_n = locate(tile, tiles_m, tiles_n)
+        m, n = first_row + tile_m * TOKENS, tile_n * BLOCK_N
+        # A column for each thread: every one, in the tiles that take block scales.
+        cols = n + gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])) * BLOCK_N // 128
+        cols = gl.minimum(cols, w.shape[0] - 1).to(gl.int64)
+        touched = _touch(w_scale, cols), _touch(bias, cols), _touch(gate, cols)
+        if FLOAT:
+            n += HALF * ROWS
+            step, y = _float_sums(ring, step, x, w, x_scale_ptr, w_scale, m, n, HALF)
+        else:
+            m += HALF * TOKENS // 2
+            step, y = _integer_sums(
+                ring, step, x, w, x_scale_ptr, w_scale, m * PLANES, n, cols, N, HALF, X_BLOCKS, W_BLOCKS
+            )
+        sink.store((touched[0] + touched[1] + touched[2]).to(gl.int8))
+        if up is not None:
+            step, y = multiply(ring, step, up if FLOAT else hidden, hidden if FLOAT else up, y, HALF)
+        step = _write(ring, step, y, out, residual, staging, bias, gate, m, n, T, N, HALF, FLOAT)
+    tma.store_wait(0)
+
+
+@gluon.jit
+def _own_memory(out: gl.tensor, RIGHT_ROWS: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """A warpgroup's buffers for chunks of output, and a sink that keeps `_touch`'s loads alive."""
+    TOKENS: gl.constexpr = out.block_type.shape[0]
+    CHUNK: gl.constexpr = out.block_type.shape[1]
+    staging = gl.allocate_shared_memory(out.dtype, [min(RIGHT_ROWS // CHUNK, 2), TOKENS, CHUNK], out.layout)
+    return staging, gl.allocate_shared_memory(gl.int8, [128], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.jit(do_not_specialize=["first_row", "T", "role"])
+def hopper_kernel(
+    x: gl.tensor,
+    w: gl.tensor,
+    out: gl.tensor,
+    hidden: gl.tensor,
+    up: gl.tensor,
+    residual: gl.tensor,
+    x_scale_ptr: gl.tensor,
+    w_scale: gl.tuple,
+    bias: gl.tuple,
+    gate: gl.tuple,
+    N: gl.tensor,
+    first_row: gl.tensor,
+    T: gl.tensor,
+    role: gl.tensor,
+    STAGES: gl.constexpr,
+    PLANES: gl.constexpr,
+    X_BLOCKS: gl.constexpr,
+    W_BLOCKS: gl.constexpr,
+) -> None:
+    """Computes the rows from `first_row` to the end of the descriptor `out`."""
+    RIGHT_ROWS: gl.constexpr = (w if x.dtype == gl.int8 else x).block_type.shape[0]
+    ring = allocate(STAGES, RIGHT_ROWS)
+    upper, lower = _own_memory(out, RIGHT_ROWS), _own_memory(out, RIGHT_ROWS)
+    matrices = (x, w, out, hidden, up, residual)
+    tiles_m = gl.cdiv(x.shape[0] - first_row * PLANES, x.block_type.shape[0])
+    schedule = (first_row, tiles_m, gl.cdiv(w.shape[0], w.block_type.shape[0]))
+    begin(role)
+    # The vectors are spelled out twice: in Triton 3.6 a tuple of them would lose its constant strides.
+    gl.warp_specialize(
+        [
+            (
+                _consumer,
+                (
+                    ring,
+                    matrices,
+                    schedule,
+                    x_scale_ptr,
+                    w_scale,
+                    bias,
+                    gate,
+                    N,
+                    T,
+                    upper,
+                    0,
+                    PLANES,
+                    X_BLOCKS,
+                    W_BLOCKS,
+                ),
+            ),
+            (
+                _consumer,
+                (
+                    ring,
+                    matrices,
+                    schedule,
+                    x_scale_ptr,
+                    w_scale,
+                    bias,
+                    gate,
+                    N,
+                    T,
+                    lower,
+                    1,
+                    PLANES,
+                    X_BLOCKS,
+                    W_BLOCKS,
+                ),
+            ),
+            (_producer, (ring, matrices, schedule, PLANES, X_BLOCKS or W_BLOCKS)),
+        ],
+        [4, 1],
+        [232, 40],
+    )
+    end()

@@ -1,0 +1,165 @@
+"""The ring of stages in shared memory, which one warp fills and two warpgroups multiply from.
+
+A ring is (lefts, rights, full, free): the stages' two buffers and two barriers. A stage holds a left block of
+128 rows, of which each warpgroup takes a half, and a right block that they share. `step` counts stages used.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+ROWS = gl.constexpr(64)  # of a warpgroup
+WIDTH = gl.constexpr(128)  # bytes in a row of a stage
+
+
+@gluon.jit
+def allocate(STAGES: gl.constexpr, RIGHT_ROWS: gl.constexpr) -> gl.tuple:
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(WIDTH, 8)
+    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    free = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(full.index(stage), count=1)
+        mbarrier.init(free.index(stage), count=2)
+    lefts = gl.allocate_shared_memory(gl.int8, [STAGES, 2 * ROWS, WIDTH], LAYOUT)
+    return lefts, gl.allocate_shared_memory(gl.int8, [STAGES, RIGHT_ROWS, WIDTH], LAYOUT), full, free
+
+
+@gluon.jit
+def block(
+    buffers: gl.tensor, source: gl.tensor, stage: gl.tensor, PARTS: gl.constexpr, PART: gl.constexpr
+) -> gl.tensor:
+    """Where a stage holds a block of the descriptor `source`, or one of its equal parts."""
+    COUNT: gl.constexpr = buffers.shape[1] * WIDTH * PARTS // source.block_type.nbytes
+    SHAPE: gl.constexpr = [
+        buffers.shape[0] * COUNT,
+        source.block_type.shape[0] // PARTS,
+        source.block_type.shape[1],
+    ]
+    return buffers._reinterpret(source.dtype, SHAPE, source.layout).index(stage * COUNT + PART)
+
+
+@gluon.jit
+def _await(barriers: gl.tensor, step: gl.tensor, FLIP: gl.constexpr) -> gl.tensor:
+    stage = (step % barriers.shape[0]).to(gl.int32)
+    mbarrier.wait(barriers.index(stage), (step // barriers.shape[0] & 1).to(gl.int32) ^ FLIP)
+    return stage
+
+
+@gluon.jit
+def acquire(ring: gl.tuple, step: gl.tensor) -> gl.tensor:
+    """Wait until this step's stage is full, and return its index."""
+    return _await(ring[2], step, 0)
+
+
+@gluon.jit
+def release(ring: gl.tuple, stage: gl.tensor) -> None:
+    mbarrier.arrive(ring[3].index(stage))
+
+
+@gluon.jit
+def fill(
+    ring: gl.tuple, step: gl.tensor, left: gl.tensor, left_at: gl.tuple, right: gl.tensor, right_at: gl.tuple
+) -> gl.tensor:
+    """Load blocks of `left` and, if given, `right` into the next stage."""
+    lefts, rights, full, free = ring
+    stage = _await(free, step, 1)
+    if right is None:
+        mbarrier.expect(full.index(stage), left.block_type.nbytes)
+    else:
+        mbarrier.expect(full.index(stage), left.block_type.nbytes + right.block_type.nbytes)
+        tma.async_copy_global_to_shared(right, right_at, full.index(stage), block(rights, right, stage, 1, 0))
+    tma.async_copy_global_to_shared(left, left_at, full.index(stage), block(lefts, left, stage, 1, 0))
+    return step + 1
+
+
+@gluon.jit
+def _start(
+    ring: gl.tuple,
+    stage: gl.tensor,
+    left: gl.tensor,
+    right: gl.tensor,
+    acc: gl.tensor,
+    HALF: gl.constexpr,
+    ADD: gl.constexpr,
+) -> gl.tensor:
+    a, b = block(ring[0], left, stage, 2, HALF), block(ring[1], right, stage, 1, 0)
+    if left.dtype != right.dtype:
+        a = a.load(gl.DotOperandLayout(0, acc.type.layout, 2)).to(right.dtype)
+    return hopper.warpgroup_mma(a, b.permute((1, 0)), acc, use_acc=ADD, is_async=True)
+
+
+@gluon.jit
+def multiply(
+    ring: gl.tuple, step: gl.tensor, left: gl.tensor, right: gl.tensor, acc: gl.tensor, HALF: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
+    """Add `left · rightᵀ` to `acc`."""
+    if left.dtype != right.dtype:
+        # The cast operand lives in registers, which the next step would overwrite.
+        for _ in range(0, right.shape[1], right.block_type.shape[1]):
+            stage = acquire(ring, step)
+            acc = hopper.warpgroup_mma_wait(0, (_start(ring, stage, left, right, acc, HALF, True),))
+            release(ring, stage)
+            step += 1
+    else:
+        stage = 0
+        acc = hopper.warpgroup_mma_init(acc)
+        for k in range(0, right.shape[1], right.block_type.shape[1]):
+            previous, stage = stage, acquire(ring, step)
+            acc = _start(ring, stage, left, right, acc, HALF, True)
+            acc = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, (acc,)))
+            mbarrier.arrive(ring[3].index(previous), pred=k > 0)
+            step += 1
+        acc = hopper.warpgroup_mma_wait(0, (acc,))
+        release(ring, stage)
+    return step, acc
+
+
+@gluon.jit
+def _load_pair(scales: gl.tensor, first: gl.tensor, blocks: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    if scales is None:
+        return 1.0, 1.0
+    else:
+        return gl.load(scales + gl.minimum(first, blocks - 1)), gl.load(
+            scales + gl.minimum(first + 1, blocks - 1)
+        )
+
+
+@gluon.jit
+def multiply_scaled(
+    ring: gl.tuple,
+    step: gl.tensor,
+    x: gl.tensor,
+    w: gl.tensor,
+    x_scales: gl.tensor,
+    w_scales: gl.tensor,
+    zeros: gl.tensor,
+    HALF: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor]:
+    """Sum in fp32 each stage's `x · wᵀ` times its scales. The pointers, if given, run over a row's scales.
+
+    Stages go in pairs, so that one is scaled while the other is multiplied. A stage past K holds zeros.
+    """
+    y = zeros.to(gl.float32)
+    blocks = gl.cdiv(w.shape[1], WIDTH)
+    accs = zeros, zeros
+    x_next, w_next = _load_pair(x_scales, 0, blocks), _load_pair(w_scales, 0, blocks)
+    for first in range(0, blocks, 2):
+        stages, pending = (), ()
+        for i in gl.static_range(2):
+            stages += (acquire(ring, step + i),)
+            pending += (_start(ring, stages[i], x, w, accs[i], HALF, False),)
+        x_pair, w_pair = x_next, w_next
+        x_next, w_next = _load_pair(x_scales, first + 2, blocks), _load_pair(w_scales, first + 2, blocks)
+        accs = ()
+        for i in gl.static_range(2):
+            factor = 1.0
+            if w_scales is not None:
+                factor = gl.convert_layout(w_pair[i], gl.SliceLayout(0, y.type.layout))[None, :]
+            if x_scales is not None:
+                factor *= x_pair[i][:, None]
+            accs += (hopper.warpgroup_mma_wait(1 - i, (pending[i],)),)
+            release(ring, stages[i])
+            y = gl.fma(accs[i].to(gl.float32), factor, y)
+        step += 2
+    return step, y
