@@ -1,8 +1,10 @@
 """The tables that route operations on a `QuantizedTensor`, and the fallback that dequantizes."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -51,6 +53,16 @@ def check_fallback(op: Any) -> None:
         raise RuntimeError(f"{op} would dequantize a QuantizedTensor, inside no_fallback()")
 
 
+def caller(module: str, function: str | None = None) -> FrameType | None:
+    """The innermost running frame of `torch.<module>`, for the few steps in PyTorch that offer no hook."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_globals.get("__name__") == f"torch.{module}" and function in (None, frame.f_code.co_name):
+            break
+        frame = frame.f_back
+    return frame
+
+
 class StandIn(Tensor):
     """A tensor with no storage of its own, which stands for its `dequantize()`."""
 
@@ -88,7 +100,7 @@ def dispatch(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return KIND_HANDLERS["collective"](op, args, kwargs)
     if any(isinstance(tensor, StandIn) for tensor in written(op, args, kwargs)):
         return KIND_HANDLERS["write"](op, args, kwargs)
-    if op.is_view and isinstance(args[0], StandIn):
+    if (op.is_view or op is torch.ops.aten._unsafe_view.default) and isinstance(args[0], StandIn):
         return KIND_HANDLERS["view"](op, args, kwargs)
     check_fallback(op)
     args, kwargs = tree_map_only(StandIn, lambda t: t.dequantize(), (args, kwargs))

@@ -1,22 +1,14 @@
 """The methods that FSDP2 and torch.distributed.checkpoint look for on a `QuantizedTensor`."""
 
-import inspect
-from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-FSDP = "fsdp._fully_shard._fsdp_param"
+from qtensor.dispatch import caller
 
-
-def caller(module: str) -> FrameType | None:
-    """The innermost running frame of `torch.distributed.<module>`, if the call came from there."""
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__") != f"torch.distributed.{module}":
-        frame = frame.f_back
-    return frame
+FSDP = "distributed.fsdp._fully_shard._fsdp_param"
 
 
 class _AnySize(tuple[int, ...]):
@@ -66,7 +58,7 @@ class ShardingHooks:
 
     def __get_tensor_shard__(self: Any, index: Any) -> Tensor:
         """A load may fill the weight in pieces that share scales. Cleared first, it takes their codes as is."""
-        if frame := caller("checkpoint.state_dict_loader"):
+        if frame := caller("distributed.checkpoint.state_dict_loader"):
             cleared = frame.f_locals.setdefault("qtensor_cleared", set())  # lasts as long as this load
             if self.data_ptr() not in cleared:
                 cleared.add(self.data_ptr())

@@ -61,7 +61,7 @@ def _fitted(w: QuantizedTensor, source: Tensor) -> list[Tensor] | None:
     if scale.numel() > 1 and w.scale.numel() == 1 and not scale.is_meta and scale.min() == scale.max():
         scale = scale.min()
     if scale.numel() == 1:
-        scale = scale.reshape(()).expand(w.scale.shape)
+        scale = scale.reshape(()).clone().expand(w.scale.shape)
     if w.adapter and not adapter:
         adapter = [w.adapter.down, w.adapter.down_scale, torch.zeros_like(w.adapter.up)]
     inner = [qdata, scale, *adapter]

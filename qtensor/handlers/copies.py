@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qtensor import ops
-from qtensor.dispatch import implements
+from qtensor.dispatch import caller, implements
 from qtensor.handlers.views import axis, map_rows, t
 from qtensor.layouts import BlockWiseINT8, TensorWiseINT8
 from qtensor.tensor import Adapter, QuantizedTensor
@@ -27,7 +27,7 @@ def _copy(op: Any, w: Tensor, dtype: Any = None, memory_format: Any = None, **op
     adapter = w.adapter and Adapter._make(op(inner, **options) for inner in w.adapter)
     if adapter and dtype in ops.DTYPES:
         adapter = adapter._replace(up=adapter.up.to(dtype))
-    qdata = op(w.qdata, memory_format=memory_format, **options)
+    qdata = op(w.qdata, memory_format=memory_format or torch.preserve_format, **options)
     return QuantizedTensor(qdata, op(w.scale, **options), w.qlayout, dtype, w.transposed, adapter)
 
 
@@ -36,10 +36,18 @@ def to_copy(w: Tensor, **options: Any) -> Any:
     return _copy(aten._to_copy.default, w, **options)
 
 
+@implements(torch.empty_like)
+def empty_like(input: Tensor, *, requires_grad: bool = False, out: Any = None, **options: Any) -> Any:
+    """INT8 again. It is zeroed, since a stray NaN scale would spoil a later edit."""
+    if requires_grad or out is not None or torch.compiler.is_compiling():
+        return NotImplemented
+    return _copy(torch.zeros_like, input, **options)
+
+
 @implements(aten.empty_like.default)
-def empty_like(w: Tensor, **options: Any) -> Any:
-    """INT8 again, for `Module.to_empty`. Zeroed, since a stray NaN scale would spoil a later edit."""
-    result = _copy(aten.zeros_like.default, w, **options)
+def scratch_like(w: Tensor, **options: Any) -> Any:
+    """Float, as PyTorch's own ops compute in it. `Module.to_empty` comes here too, through a DTensor."""
+    result = empty_like(w, **options) if caller("nn.modules.module", "to_empty") else NotImplemented
     return factory(aten.empty_like.default, w, **options) if result is NotImplemented else result
 
 

@@ -1,7 +1,4 @@
-"""What torch.distributed asks of a weight: collectives, FSDP2's padded shards, and checkpoints.
-
-PyTorch offers no hook for three of these steps, so they are recognized by the module that calls.
-"""
+"""What torch.distributed asks of a weight: collectives, and shards that stay INT8."""
 
 from typing import Any
 
@@ -9,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from qtensor.dispatch import StandIn, implements
+from qtensor.dispatch import StandIn, caller, implements
 from qtensor.handlers import copies, views, writes
 from qtensor.lazy import DequantizedView
-from qtensor.sharding import FSDP, caller
+from qtensor.sharding import FSDP
 from qtensor.tensor import QuantizedTensor
 
 aten = torch.ops.aten
@@ -50,7 +47,7 @@ def split(w: Tensor, size: int, dim: int = 0) -> list[Tensor]:
     """A DTensor shard that cut through a rotation group or a block would quietly become a float weight."""
     pieces = views.split(w, size, dim)
     lazy = isinstance(w, QuantizedTensor) and isinstance(pieces[0], DequantizedView)
-    if lazy and caller("tensor.placement_types"):
+    if lazy and caller("distributed.tensor.placement_types"):
         raise ValueError(
             f"cannot shard {w!r} into runs of {size} columns; quantize it with a group_size or "
             f"block_size that divides {size}"
@@ -73,6 +70,6 @@ def new_zeros(w: Tensor, size: list[int], **options: Any) -> Any:
 @implements(Tensor.requires_grad_)
 def requires_grad_(w: StandIn, requires_grad: bool = True) -> Any:
     """FSDP2 makes every tensor subclass trainable when it moves one to its device."""
-    if not torch.compiler.is_compiling() and caller("fsdp._fully_shard._fsdp_init"):
+    if not torch.compiler.is_compiling() and caller("distributed.fsdp._fully_shard._fsdp_init"):
         return w
     return NotImplemented

@@ -34,7 +34,9 @@ def _takes(x: Any, weight: Any, addend: Any = None) -> bool:
 
 
 @implements(F.linear, aten.linear.default)
-def linear(input: Any, weight: Any, bias: Any = None) -> Any:
+def linear(input: Any, weight: Any, bias: Any = None, out: Any = None) -> Any:
+    if out is not None:
+        return NotImplemented
     if not _takes(input, weight, bias) or (bias is not None and bias.shape != (weight.shape[0],)):
         return NotImplemented
     if torch.is_grad_enabled() and (input.requires_grad or (bias is not None and bias.requires_grad)):

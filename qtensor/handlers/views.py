@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from qtensor.dispatch import check_fallback, dispatch, implements
+from qtensor.dispatch import caller, check_fallback, dispatch, implements
 from qtensor.lazy import DequantizedView
-from qtensor.sharding import FSDP, caller
+from qtensor.sharding import FSDP
 from qtensor.tensor import Adapter, QuantizedTensor
 
 aten = torch.ops.aten
@@ -24,7 +24,9 @@ def quantized_view(handler: Callable[..., Any]) -> Callable[..., Any]:
     def run(w: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(w, QuantizedTensor):
             return NotImplemented
-        with torch.inference_mode(w.is_inference()):
+        # Views of the inner tensors must share their version counters, so that backward sees any edit.
+        tracked = torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False)
+        with torch.inference_mode(w.is_inference()), tracked:
             return handler(w, *args, **kwargs)
 
     return run
