@@ -40,6 +40,9 @@ class QuantizedTensor(StandIn, ShardingHooks):
     down: Tensor | None
     down_scale: Tensor | None
     up: Tensor | None
+    # The compiler cannot read `qlayout` from a view made in compiled code, but it can read plain values.
+    input_settings: tuple[int, str]
+    _is_linear_weight: bool
     # A view that shares scales or an adapter with other codes is partial, and is edited through the whole.
     _partial: bool
     _whole: "QuantizedTensor | None"
@@ -65,6 +68,8 @@ class QuantizedTensor(StandIn, ShardingHooks):
         )
         self.qdata, self.scale, self.qlayout, self.transposed = qdata, scale, layout, transposed
         self.down, self.down_scale, self.up = adapter or (None, None, None)
+        self.input_settings = layout.rotation, layout.activations
+        self._is_linear_weight = qdata.dim() == 2 and not transposed and bool(layout.multiplies(qdata, scale))
         self._partial, self._whole, self._source_hash = False, None, SOURCE_HASH
         return self
 
@@ -143,9 +148,7 @@ class QuantizedTensor(StandIn, ShardingHooks):
 
     def is_linear_weight(self) -> bool:
         """Whether the GEMM takes this as the (N, K) weight of a linear layer."""
-        return (
-            self.qdata.dim() == 2 and not self.transposed and self.qlayout.multiplies(self.qdata, self.scale)
-        )
+        return self._is_linear_weight
 
     def operands(self, bias: Tensor | None = None) -> ops.Weight:
         """The plain tensors that the linear ops take."""

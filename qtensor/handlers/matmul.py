@@ -42,8 +42,7 @@ def linear(input: Any, weight: Any, bias: Any = None, out: Any = None) -> Any:
     if torch.is_grad_enabled() and (input.requires_grad or (bias is not None and bias.requires_grad)):
         return Layout.linear_input_act(weight, input, bias)
     # The helper's own call, spelled out: on this path its few microseconds count.
-    layout, dtype = weight.qlayout, compute_dtype(input)
-    source = [input], "none", None, 0.0, None, None, layout.rotation, layout.activations, dtype
+    source = [input], "none", None, 0.0, None, None, *weight.input_settings, compute_dtype(input)
     operands = [weight.qdata, weight.scale, bias, weight.down, weight.down_scale, weight.up]
     return ops.linear(*source, None, operands, None, None)[0]
 

@@ -1,7 +1,7 @@
 """The fused helpers. Every layout inherits them, and they follow the layout of the weight they are given."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from qtensor.backends.operands import GATED, NORMS
 class Quantized(Protocol):
     """What the helpers need of a `QuantizedTensor`."""
 
-    qlayout: Any
+    input_settings: tuple[int, str]  # the rotation and the activation mode
 
     def operands(self, bias: Tensor | None = None) -> ops.Weight: ...
 
@@ -44,9 +44,9 @@ def _tracked(*tensors: Tensor | None) -> bool:
 
 
 def _settings(weight: Quantized) -> tuple[int, str]:
-    if (layout := getattr(weight, "qlayout", None)) is None:
+    if (settings := getattr(weight, "input_settings", None)) is None:
         raise TypeError(f"the weight must be a QuantizedTensor, got {type(weight).__name__}")
-    return layout.rotation, layout.activations
+    return settings
 
 
 def _input(
