@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 
 from qtensor.dispatch import StandIn
 from qtensor.tensor import QuantizedTensor
@@ -30,7 +31,10 @@ class DequantizedView(StandIn):
         return window(spread(self.source, self.dtype), self.source, self)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
-        return f"DequantizedView({tuple(self.shape)} of {self.source!r})"
+        return f"DequantizedView({tuple(self.shape) if is_fake(self) else self.dequantize()!r})"
+
+    def __format__(self, specification: str) -> str:
+        return format(self.dequantize(), specification) if self.dim() == 0 else repr(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.dequantize().clone().__reduce_ex__(protocol)

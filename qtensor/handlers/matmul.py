@@ -71,16 +71,21 @@ def mm(input: Any, mat2: Any, *out_dtype: Any, **options: Any) -> Any:
 
 
 @implements(aten.mm.default)
-def mm_below_autograd(a: Tensor, b: Any) -> Any:
-    """Also `a · W`, which sums over the rows of the weight, as backward does. It dequantizes in slices."""
-    if a.dim() == 2 and _takes(a, b) and a.shape[1] == b.shape[0] and a.dtype == b.dtype:
-        return through_weight(a, b.operands(), b.qlayout.rotation)
+def mm_below_autograd(a: Tensor, b: Tensor) -> Any:
+    """Also the products that sum over a weight's rows, as backward does. They dequantize it in slices."""
+    if a.dim() == b.dim() == 2 and a.shape[1] == b.shape[0] and a.dtype == b.dtype:
+        pairs: Any = (a, b), (b.t(), _transpose(a))
+        for x, weight in pairs:
+            if _takes(x, weight):
+                product = through_weight(x, weight.operands(), weight.qlayout.rotation)
+                return product if x is a else product.t().contiguous()
     return mm(a, b)
 
 
 @implements(aten.mv.default)
 def mv(a: Tensor, b: Tensor) -> Any:
-    return matmul(a, b) if (a.dim(), b.dim()) == (2, 1) else NotImplemented
+    product = mm_below_autograd(a, b[:, None]) if b.dim() == 1 else NotImplemented
+    return product if product is NotImplemented else product.view(-1)
 
 
 @implements(torch.addmm, Tensor.addmm, aten.addmm.default)

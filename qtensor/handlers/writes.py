@@ -82,8 +82,14 @@ def write(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         )
     if op.namespace == "_c10d_functional":
         raise NotImplementedError(f"{op} would write to a QuantizedTensor after returning; dequantize() it")
-    name = op.overloadpacket.__name__.removeprefix("_foreach_").rstrip("_")
-    return edit(op, args, kwargs, name in _UPDATES, written(op, args, kwargs))
+    name = op.overloadpacket.__name__
+    update = name.removeprefix("_foreach_").rstrip("_") in _UPDATES
+    if not name.startswith("_foreach_") or kwargs.get("out"):
+        return edit(op, args, kwargs, update, written(op, args, kwargs))
+    for i in range(len(args[0])):  # one at a time: they may overlap, and may be a whole model
+        one = tuple(arg[i : i + 1] if isinstance(arg, list) else arg for arg in args)
+        edit(op, one, kwargs, update, one[0])
+    return None
 
 
 def edit(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], update: bool, outputs: list[Tensor]) -> Any:
@@ -99,7 +105,7 @@ def edit(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], update: bool, o
     def operand(tensor: Tensor) -> Tensor:
         if id(tensor) in floats:
             return floats[id(tensor)]
-        dtype = _widened(tensor.dtype) if update and tensor.dtype == targets[0].dtype else tensor.dtype
+        dtype = _widened(tensor.dtype) if update and any(tensor.dtype == t.dtype for t in targets) else tensor.dtype
         if isinstance(tensor, QuantizedTensor):
             return tensor.dequantize(dtype)
         return (tensor.dequantize() if isinstance(tensor, StandIn) else tensor).to(dtype)

@@ -197,11 +197,10 @@ def test_a_peft_fine_tune_tracks_the_float_one():
     qtensor.quantize_(model)
     with qtensor.no_fallback():
         losses, model = fine_tune(model, ids)
-    print(expected, losses)
     assert losses[-1] < 0.7 * losses[0]
     torch.testing.assert_close(losses, expected, rtol=0.03, atol=0)
     with torch.no_grad():
         trained = model(input_ids=ids, labels=ids).loss
         merged = model.merge_and_unload()
-        assert merged(input_ids=ids, labels=ids).loss == pytest.approx(trained, rel=0.03)
+        assert merged(input_ids=ids, labels=ids).loss.item() == pytest.approx(trained.item(), rel=0.03)
     assert int8_layers(merged) == 24

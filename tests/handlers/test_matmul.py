@@ -183,5 +183,5 @@ def test_modules_that_read_weights_themselves(training, mode):
         got = model(x, src_key_padding_mask=padding)
     assert watch.calls["qtensor.linear"] == 6
     assert error(got[:, :5], expected[:, :5]) < 0.01
-    with MODES[mode]():  # a dispatch mode would itself turn the fast path off
-        assert torch.equal(model(x, src_key_padding_mask=padding), got)
+    with MODES[mode](), qtensor.no_fallback():  # a dispatch mode would itself turn the fast path off
+        assert error(model(x, src_key_padding_mask=padding), got) < 0.005

@@ -150,6 +150,12 @@ def test_float_memory_is_refused(share):
         share(weight())
 
 
+def test_a_dequantized_view_prints_its_values():
+    w = weight()
+    assert f"{w[1, 2]:.3f}" == f"{w.dequantize()[1, 2]:.3f}"
+    assert repr(w.dequantize()[0, :3]) in repr(w[0, :3])
+
+
 def test_a_forced_array_is_a_read_only_copy():
     w = weight()
     array = w.numpy(force=True)

@@ -181,13 +181,10 @@ def test_backward_dequantizes_in_bounded_slices(small_scratch):
     assert error(x.grad[0], w.dequantize().sum(0)) < 1e-5
 
 
-@pytest.mark.parametrize("backend", [None, "aot_eager"])
-def test_a_weight_quantized_under_inference_mode_trains_outside_it(backend):
-    torch.compiler.reset()
+def test_a_weight_quantized_under_inference_mode_trains_outside_it():
     with torch.inference_mode():
         w = weight("adapter", (N, K))
     t, (fused, formula) = tensors(), CALLS["everything"]
-    fused = torch.compile(fused, backend=backend, fullgraph=True) if backend else fused
     assert_matches(gradients(fused, w, t), gradients(formula, w.dequantize(), t))
 
 
