@@ -9,7 +9,7 @@ from torch import Tensor
 from qtensor import ops
 from qtensor.dispatch import implements
 from qtensor.layouts import Layout
-from qtensor.layouts.helpers import compute_dtype
+from qtensor.layouts.helpers import compute_dtype, forward_mode
 from qtensor.ops.gradients import through_weight
 from qtensor.tensor import QuantizedTensor
 
@@ -39,7 +39,8 @@ def linear(input: Any, weight: Any, bias: Any = None, out: Any = None) -> Any:
         return NotImplemented
     if not _takes(input, weight, bias) or (bias is not None and bias.shape != (weight.shape[0],)):
         return NotImplemented
-    if torch.is_grad_enabled() and (input.requires_grad or (bias is not None and bias.requires_grad)):
+    tracked = torch.is_grad_enabled() and (input.requires_grad or (bias is not None and bias.requires_grad))
+    if tracked or forward_mode():
         return Layout.linear_input_act(weight, input, bias)
     # The helper's own call, spelled out: on this path its few microseconds count.
     source = [input], "none", None, 0.0, None, None, *weight.input_settings, compute_dtype(input)

@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from qtensor import ops
 from qtensor.backends.operands import GATED, NORMS
@@ -39,6 +40,11 @@ def compute_dtype(x: Tensor) -> torch.dtype:
     return x.dtype
 
 
+def forward_mode() -> bool:
+    """Whether an operand may carry a tangent, which `requires_grad` does not show."""
+    return forward_ad._current_level >= 0
+
+
 def _tracked(*tensors: Tensor | None) -> bool:
     return any(t is not None and t.requires_grad for t in tensors)
 
@@ -69,7 +75,9 @@ def _input(
 
 
 def _run(source: ops.Input, linear: ops.Linear, out: Tensor | None = None) -> list[Tensor]:
-    if torch.is_grad_enabled() and _tracked(*source.tensors(), *linear.weights, *linear[2:], out):
+    if forward_mode() or (
+        torch.is_grad_enabled() and _tracked(*source.tensors(), *linear.weights, *linear[2:], out)
+    ):
         if out is None:
             return ops.linear_with_grad(*source, *linear)
         (result,) = ops.linear_with_grad(*source, *linear)
@@ -155,7 +163,7 @@ class FusedHelpers:
     ) -> PreparedInput:
         """Quantize `x` once, for `linear_prepared`. It may then be freed."""
         source = _input(weight, x, input_act, input_act_weight, input_act_eps, modulate)
-        tracked = torch.is_grad_enabled() and _tracked(*source.tensors())
+        tracked = forward_mode() or (torch.is_grad_enabled() and _tracked(*source.tensors()))
         with torch.no_grad():
             qdata, scale = ops.quantize_rows(*source)
         return PreparedInput(qdata, scale, *_settings(weight), source.dtype, source if tracked else None)
@@ -178,7 +186,7 @@ class FusedHelpers:
                 f"but the weight has {_settings(weight)}"
             )
         linear = ops.Linear(None, list(weight.operands(bias)), residual, residual_scale)
-        if prepared.source is not None and torch.is_grad_enabled():
+        if prepared.source is not None and (torch.is_grad_enabled() or forward_mode()):
             return _run(prepared.source, linear, out)[0]
         source = ops.Input([prepared.qdata], "none", None, 0.0, None, None, *settings, prepared.dtype)
         return _run(source, linear._replace(x_scale=prepared.scale), out)[0]
