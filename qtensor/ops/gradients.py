@@ -8,14 +8,29 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from qtensor.backends.formulas import activate
 from qtensor.backends.scratch import scratch_limit
-from qtensor.ops.arguments import LINEAR_SCHEMA, Input, Linear, Weight, split
+from qtensor.ops.arguments import LINEAR_SCHEMA, Input, Linear, Weight, check_linear, split
 from qtensor.ops.forward import linear
 from qtensor.ops.library import LIBRARY, define
 from qtensor.ops.weights import dequantize, dequantize_blocks
+
+
+def _codes_as_floats(qdata: Tensor, scale: Tensor, dtype: torch.dtype, group_size: int) -> Tensor:
+    if scale.dim() == 2 and scale.shape[1] > 1:
+        return dequantize_blocks(qdata, scale, dtype)
+    return dequantize(qdata, scale.reshape(-1, 1), dtype, group_size)
+
+
+def _weight_as_floats(weight: Weight, dtype: torch.dtype, group_size: int) -> Tensor:
+    """For the rare derivatives that PyTorch has to work out itself: forward mode and higher orders."""
+    w = _codes_as_floats(weight.qdata, weight.scale, dtype, group_size)
+    if weight.up is None or weight.down is None or weight.down_scale is None:
+        return w
+    return w + weight.up.to(dtype) @ _codes_as_floats(weight.down, weight.down_scale, dtype, group_size)
 
 
 def _input_gradient(grad: Tensor, qdata: Tensor, scale: Tensor, group_size: int) -> Tensor:
@@ -27,11 +42,8 @@ def _input_gradient(grad: Tensor, qdata: Tensor, scale: Tensor, group_size: int)
     rows = grad.reshape(grad.shape[:-1].numel(), N)
     out = grad.new_empty(len(rows), K)
     for k in range(0, K, width):
-        codes = qdata[:, k : k + width]
-        if block:
-            w = dequantize_blocks(codes, scale[:, k // block : (k + width) // block], grad.dtype)
-        else:
-            w = dequantize(codes, scale.reshape(-1, 1), grad.dtype, group_size)
+        scales = scale[:, k // block : (k + width) // block] if block else scale
+        w = _codes_as_floats(qdata[:, k : k + width], scales, grad.dtype, group_size)
         torch.mm(rows, w, out=out[:, k : k + width])
         del w
     return out.view(*grad.shape[:-1], K)
@@ -46,6 +58,8 @@ input_gradient = define(
 
 def through_weight(grad: Tensor, weight: Weight, group_size: int) -> Tensor:
     """`grad · W`, adapter included."""
+    if torch.is_grad_enabled() and grad.requires_grad:
+        return grad @ _weight_as_floats(weight, grad.dtype, group_size)
     result = input_gradient(grad, weight.qdata, weight.scale, group_size)
     if weight.up is None:
         return result
@@ -64,12 +78,18 @@ def _through_prologue(source: Input, grad: Tensor) -> Input:
     """The gradient of each tensor in `source`, in its place."""
     if _is_plain(source):
         return source._replace(xs=[grad])
-    leaves, spec = tree_flatten(source)
+    create_graph = torch.is_grad_enabled()
+
+    def variable(t: Tensor) -> Tensor:
+        return t.view_as(t) if create_graph and t.requires_grad else t.detach().requires_grad_()
+
     with torch.enable_grad():
-        leaves = [leaf.detach().requires_grad_() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        leaves, spec = tree_flatten(tree_map_only(Tensor, variable, source))
         x = activate(tree_unflatten(leaves, spec).prologue())
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-    grads = iter(torch.autograd.grad(x, tensors, grad.sum_to_size(x.shape).float()))
+    grads = iter(
+        torch.autograd.grad(x, tensors, grad.sum_to_size(x.shape).float(), create_graph=create_graph)
+    )
     return tree_unflatten([next(grads) if isinstance(leaf, Tensor) else None for leaf in leaves], spec)
 
 
@@ -90,14 +110,13 @@ class _Linear(torch.autograd.Function):
         return tuple(linear(*source, *rest))
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         leaves = [s if t is None else t for t, s in zip(ctx.saved_tensors, ctx.settings, strict=True)]
         source, rest = tree_unflatten(leaves, ctx.spec)
         needs_source, needs = tree_unflatten(ctx.needs_input_grad[1:], ctx.spec)
         grad_residual, grad_scale = grads[0], None
         if needs.residual_scale:
-            grad_scale = grads[0] * linear(*source, *rest._replace(residual_scale=None))[0]
+            grad_scale = grads[0] * linear_with_grad(*source, *rest._replace(residual_scale=None))[0]
         if rest.residual_scale is not None:
             grads = (grads[0] * rest.residual_scale,)
         if any(tree_flatten(needs_source)[0]):
@@ -111,11 +130,27 @@ class _Linear(torch.autograd.Function):
         )
 
 
+def _linear_in_floats(source: Input, rest: Linear) -> list[Tensor]:
+    if rest.x_scale is not None:
+        raise NotImplementedError("for a forward derivative, prepare the input inside the same transform")
+    dtype = check_linear(source, rest)[1]
+    x = activate(source.prologue()).to(source.dtype)
+    outs = []
+    for weight in rest.projections():
+        y = x @ _weight_as_floats(weight, source.dtype, source.group_size).t()
+        y = y if weight.bias is None else y + weight.bias
+        y = y if rest.residual_scale is None else y * rest.residual_scale
+        outs.append((y if rest.residual is None else y + rest.residual).to(dtype))
+    return outs
+
+
 def _linear_with_grad(*args: Any) -> list[Tensor]:
     source, rest = split(args)
     frozen = (t for w in rest.projections() for t in (w.scale, w.down_scale, w.up))
     if any(t is not None and t.requires_grad for t in frozen):
         raise RuntimeError("a quantized weight is frozen, but its scale or adapter requires a gradient")
+    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        return _linear_in_floats(source, rest)
     leaves, spec = tree_flatten((source, rest))
     return list(_Linear.apply(spec, *leaves))
 

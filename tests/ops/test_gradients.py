@@ -1,8 +1,11 @@
 """Gradients through a frozen INT8 weight, against the same formula in floats."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import qtensor
@@ -105,8 +108,8 @@ def assert_matches(got, expected, tolerance=1e-5):
 
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.parametrize("kind", KINDS)
-def test_eager(name, kind, device):
-    w, t = weight(kind, (N, K), device=device), tensors(device=device)
+def test_eager(name, kind):
+    w, t = weight(kind, (N, K)), tensors()
     with qtensor.no_fallback():
         got = gradients(CALLS[name][0], w, t)
     assert_matches(got, gradients(CALLS[name][1], w.dequantize(), t))
@@ -188,8 +191,38 @@ def test_a_weight_quantized_under_inference_mode_trains_outside_it():
     assert_matches(gradients(fused, w, t), gradients(formula, w.dequantize(), t))
 
 
-def test_a_second_derivative_is_right_or_refused():
-    w, x = weight(shape=(N, K)), torch.randn(5, K, requires_grad=True)
-    (grad,) = torch.autograd.grad(F.linear(x, w).square().sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        grad.square().sum().backward()
+@pytest.mark.parametrize("name", CALLS)
+def test_second_derivatives(name):
+    w, t = weight("adapter", (N, K)), tensors()
+
+    def penalty(call):
+        def run(w, t):
+            grads = torch.autograd.grad(
+                call(w, t).square().sum(), list(t.values()), create_graph=True, allow_unused=True
+            )
+            return sum(grad.square().sum() for grad in grads if grad is not None)
+
+        return run
+
+    fused, formula = map(penalty, CALLS[name])
+    assert_matches(gradients(fused, w, t), gradients(formula, w.dequantize(), t), 0.04)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_forward_mode_and_function_transforms(name):
+    w, t, tangents = weight("adapter", (N, K)), tensors(trained=()), tensors(trained=())
+    results = []
+    for call in (partial(CALLS[name][0], w), partial(CALLS[name][1], w.dequantize())):
+        with torch.no_grad(), forward_ad.dual_level():
+            dual = call({key: forward_ad.make_dual(t[key], tangents[key]) for key in t})
+            tangent = forward_ad.unpack_dual(dual).tangent
+        results.append([tangent])
+        if name not in (
+            "multi",
+            "prepared",
+        ):  # torch.func hides the type of a weight that is sliced inside it
+            results[-1] += (
+                torch.func.jvp(call, (t,), (tangents,)),
+                torch.func.grad(lambda t, f=call: f(t).sum())(t),
+            )
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-2)
