@@ -19,7 +19,7 @@ class DequantizedView(StandIn):
     source: QuantizedTensor
 
     @staticmethod
-    def __new__(cls: Any, source: QuantizedTensor, size: Any, stride: Any, offset: int) -> "DequantizedView":
+    def __new__(cls: Any, source: QuantizedTensor, size: Any, stride: Any, offset: Any) -> "DequantizedView":
         self = Tensor._make_wrapper_subclass(
             cls, size, stride, offset, dtype=source.dtype, device=source.device
         )
@@ -30,7 +30,7 @@ class DequantizedView(StandIn):
         """The values as they are now."""
         return window(spread(self.source, self.dtype), self.source, self)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"DequantizedView({tuple(self.shape) if is_fake(self) else self.dequantize()!r})"
 
     def __format__(self, specification: str) -> str:
@@ -42,7 +42,7 @@ class DequantizedView(StandIn):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.dequantize().clone()
 
-    def __tensor_flatten__(self) -> tuple[list[str], int]:
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
         return ["source"], self.storage_offset()
 
     @staticmethod

@@ -57,7 +57,7 @@ class ShardingHooks:
         return self.__tensor_unflatten__(inner, (layout, dtype, *context), None, None), ()
 
     def __get_tensor_shard__(self: Any, index: Any) -> Tensor:
-        """A load may fill the weight in pieces that share scales. Cleared first, it takes their codes as is."""
+        """A load may come in pieces that share scales. Cleared first, the weight can take their codes."""
         if frame := caller("distributed.checkpoint.state_dict_loader"):
             cleared = frame.f_locals.setdefault("qtensor_cleared", set())  # lasts as long as this load
             if self.data_ptr() not in cleared:

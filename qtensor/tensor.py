@@ -114,7 +114,7 @@ class QuantizedTensor(StandIn, ShardingHooks):
     @property
     def nbytes(self) -> int:  # type: ignore[override]
         """The bytes really stored."""
-        return sum(tensor.nbytes for tensor in self.inner())
+        return sum(tensor.nbytes for tensor in self.inner_tensors())
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The float tensor that this stands for."""
@@ -142,7 +142,7 @@ class QuantizedTensor(StandIn, ShardingHooks):
         inner = change(self.qdata), change(self.scale)
         return QuantizedTensor(*inner, self.qlayout, self.dtype, self.transposed, adapter)
 
-    def inner(self) -> list[Tensor]:
+    def inner_tensors(self) -> list[Tensor]:
         """The plain tensors that this is made of."""
         return [self.qdata, self.scale, *(self.adapter or ())]
 
@@ -160,7 +160,7 @@ class QuantizedTensor(StandIn, ShardingHooks):
         """`Layout.linear_input_act` with this weight."""
         return Layout.linear_input_act(self, x, *args, **kwargs)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         notes = (", transposed" if self.transposed else "") + (", with an adapter" if self.adapter else "")
         return f"QuantizedTensor({tuple(self.shape)}, {self.dtype}, {self.device}, {self.qlayout}{notes})"
 
@@ -169,7 +169,9 @@ class QuantizedTensor(StandIn, ShardingHooks):
         return names, (self.qlayout, self.dtype, self.transposed, self._partial, SOURCE_HASH)
 
     def _stable_hash_for_caching(self) -> str:
-        described = [(t.shape, t.stride(), t.storage_offset(), t.dtype, t.device) for t in self.inner()]
+        described = [
+            (t.shape, t.stride(), t.storage_offset(), t.dtype, t.device) for t in self.inner_tensors()
+        ]
         return repr((self.__tensor_flatten__()[1], self.requires_grad, described))
 
     @staticmethod
@@ -185,7 +187,7 @@ class QuantizedTensor(StandIn, ShardingHooks):
     def __reduce_ex__(self, protocol: Any) -> Any:
         w = self.with_inner(Tensor.clone) if self._partial else self
         extras = {name: value for name, value in vars(self).items() if name not in FIELDS}
-        return _rebuild, (w.inner(), w.qlayout, w.dtype, w.transposed, self.requires_grad, extras)
+        return _rebuild, (w.inner_tensors(), w.qlayout, w.dtype, w.transposed, self.requires_grad, extras)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "QuantizedTensor":
         return _rebuild(*deepcopy(self.__reduce_ex__(None)[1], memo))

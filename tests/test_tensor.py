@@ -54,10 +54,10 @@ def test_a_cast_to_integers_dequantizes():
 @every_kind
 def test_meta_and_back(kind, device):
     module, source = layer(kind).to("meta"), layer(kind)
-    assert all(inner.is_meta for inner in module.weight.inner())
+    assert all(inner.is_meta for inner in module.weight.inner_tensors())
     assert module(torch.empty(3, 128, device="meta")).shape == (3, 48)
     module.to_empty(device=device).load_state_dict(source.state_dict())
-    assert {inner.device.type for inner in module.weight.inner()} == {device.type}
+    assert {inner.device.type for inner in module.weight.inner_tensors()} == {device.type}
     assert same_bytes(module.weight, source.weight)
 
 
@@ -99,14 +99,14 @@ def test_a_shallow_copy_is_an_alias():
 
 def test_map_location_reaches_the_inner_tensors():
     w = saved_and_loaded(weight("adapter"), map_location="meta")
-    assert w.is_meta and all(inner.is_meta for inner in w.inner())
+    assert w.is_meta and all(inner.is_meta for inner in w.inner_tensors())
 
 
 def test_shared_memory():
     module = layer("adapter")
     assert not module.weight.is_shared()
     module.share_memory()
-    assert module.weight.is_shared() and all(inner.is_shared() for inner in module.weight.inner())
+    assert module.weight.is_shared() and all(inner.is_shared() for inner in module.weight.inner_tensors())
 
 
 def test_safetensors_refuses_the_wrapper():
@@ -232,14 +232,14 @@ def test_pinning_and_streams(kind):
     w = weight(kind)
     pinned = w.pin_memory()
     assert pinned.is_pinned() and not w.is_pinned()
-    assert all(inner.is_pinned() for inner in pinned.inner())
+    assert all(inner.is_pinned() for inner in pinned.inner_tensors())
     stream = torch.cuda.Stream()
     with torch.cuda.stream(stream):
         moved = pinned.to("cuda", non_blocking=True)
     torch.cuda.current_stream().wait_stream(stream)
     moved.record_stream(torch.cuda.current_stream())
-    assert all(inner.is_cuda for inner in moved.inner()) and same_bytes(moved, w)
-    assert not any(inner.is_cuda for inner in pinned.inner())
+    assert all(inner.is_cuda for inner in moved.inner_tensors()) and same_bytes(moved, w)
+    assert not any(inner.is_cuda for inner in pinned.inner_tensors())
 
 
 @pytest.mark.gpu
@@ -249,8 +249,8 @@ def test_data_moves_between_devices(kind):
     kept = parameter.data
     for name in ("cuda", "cpu", "cuda"):
         parameter.data = parameter.data.to(name)
-        assert {tensor.device.type for tensor in (parameter, *parameter.inner())} == {name}
-    assert not any(inner.is_cuda for inner in kept.inner()) and same_bytes(parameter, kept)
+        assert {tensor.device.type for tensor in (parameter, *parameter.inner_tensors())} == {name}
+    assert not any(inner.is_cuda for inner in kept.inner_tensors()) and same_bytes(parameter, kept)
 
 
 def test_the_examples_in_the_manual_run():

@@ -42,7 +42,7 @@ def _copy_codes(w: QuantizedTensor, source: Tensor, non_blocking: bool) -> bool:
     inner = _fitted(w, source)
     if inner is None or (w._partial and not w.is_meta and not _spares_the_rest(w, inner)):
         return False
-    for mine, theirs in zip(w.inner(), inner, strict=True):
+    for mine, theirs in zip(w.inner_tensors(), inner, strict=True):
         mine.copy_(theirs, non_blocking)
     mark_changed(w)
     return True
@@ -57,7 +57,7 @@ def _fitted(w: QuantizedTensor, source: Tensor) -> list[Tensor] | None:
         return None
     if per_row(w.qlayout) != replace(per_row(source.qlayout), activations=w.qlayout.activations):
         return None
-    qdata, scale, *adapter = source.inner()
+    qdata, scale, *adapter = source.inner_tensors()
     if scale.numel() > 1 and w.scale.numel() == 1 and not scale.is_meta and scale.min() == scale.max():
         scale = scale.min()
     if scale.numel() == 1:
@@ -65,7 +65,7 @@ def _fitted(w: QuantizedTensor, source: Tensor) -> list[Tensor] | None:
     if w.adapter and not adapter:
         adapter = [w.adapter.down, w.adapter.down_scale, torch.zeros_like(w.adapter.up)]
     inner = [qdata, scale, *adapter]
-    fits = [t.shape for t in inner] == [t.shape for t in w.inner()]
+    fits = [t.shape for t in inner] == [t.shape for t in w.inner_tensors()]
     overlaps = any(
         size > 1 and not stride for size, stride in zip(w.scale.shape, w.scale.stride(), strict=True)
     )
@@ -75,10 +75,15 @@ def _fitted(w: QuantizedTensor, source: Tensor) -> list[Tensor] | None:
 def _spares_the_rest(w: QuantizedTensor, inner: list[Tensor]) -> bool:
     """Whether the partial view `w` can take `inner` without changing a value outside itself."""
     whole = owner(w)
-    if all(torch.equal(mine, theirs.to(mine)) for mine, theirs in zip(w.inner()[1:], inner[1:], strict=True)):
+    if all(
+        torch.equal(mine, theirs.to(mine))
+        for mine, theirs in zip(w.inner_tensors()[1:], inner[1:], strict=True)
+    ):
         return True
     trial = whole.with_inner(lambda t: t.new_empty_strided(t.shape, t.stride()).copy_(t))
-    for copy, original, part, new in zip(trial.inner(), whole.inner(), w.inner(), inner, strict=True):
+    for copy, original, part, new in zip(
+        trial.inner_tensors(), whole.inner_tensors(), w.inner_tensors(), inner, strict=True
+    ):
         window(copy, original, part).copy_(new)
     before, after = spread(whole, torch.float32), spread(trial, torch.float32)
     window(before, whole, w).zero_()

@@ -23,7 +23,7 @@ def collective(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
         for work in tree_leaves(result):
             if isinstance(work, torch.ScriptObject):
-                work.wait()
+                work.wait()  # type: ignore[attr-defined]
         return result
 
     tensors = [tensor for tensor in tree_leaves((args, kwargs)) if isinstance(tensor, Tensor)]
@@ -32,10 +32,12 @@ def collective(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return writes.edit(run, args, kwargs, update=False, outputs=tensors)
     # These only move bytes, so they move codes. `first` is the output.
     staged = {id(tensor): _like(first).copy_(tensor) for tensor in tensors}
-    for i in range(len(first.inner())):
-        parts = {key: w.inner()[i] for key, w in staged.items()}
-        _, work = run(*tree_map_only(Tensor, lambda tensor, parts=parts: parts[id(tensor)], args), **kwargs)
-    return [first.copy_(staged[id(first)])], work
+
+    def move(i: int) -> Any:
+        return run(*tree_map_only(Tensor, lambda t: staged[id(t)].inner_tensors()[i], args), **kwargs)[1]
+
+    works = [move(i) for i in range(len(first.inner_tensors()))]
+    return [first.copy_(staged[id(first)])], works[-1]
 
 
 def _like(w: QuantizedTensor) -> Any:

@@ -13,7 +13,7 @@ aten = torch.ops.aten
 
 
 def _inner(w: Any) -> list[Tensor]:
-    return (w.source if isinstance(w, DequantizedView) else w).inner()
+    return (w.source if isinstance(w, DequantizedView) else w).inner_tensors()
 
 
 @implements(aten._pin_memory.default)
@@ -71,7 +71,7 @@ def set_data(w: Tensor, other: Tensor) -> None:
 
 
 def _can_take_data(keys: Any, tensor: Tensor, other: Tensor) -> bool:
-    """`tensor.data = w` asks no subclass, and would leave a plain `tensor` with no memory. This makes it raise."""
+    """Make `plain.data = w` raise. It asks no subclass, and would leave `plain` without memory."""
     if isinstance(other, StandIn) and not isinstance(tensor, StandIn):
         return False
     return _torch_can_take_data.call_boxed(keys, tensor, other)
@@ -100,6 +100,7 @@ def numpy(w: StandIn, *, force: bool = False) -> Any:
     return array
 
 
+@implements(aten.set_.source_Tensor)
 @implements(Tensor.__array__, Tensor.__dlpack__, Tensor.as_subclass, Tensor.apply_, Tensor.map_, Tensor.map2_)
 def _refuse(*args: Any, **kwargs: Any) -> None:
     raise TypeError("a QuantizedTensor has no float memory to share; call dequantize() for a copy")

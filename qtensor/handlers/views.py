@@ -231,4 +231,4 @@ def _within(view: Tensor, w: QuantizedTensor) -> bool:
     start = view.storage_offset() - w.storage_offset()
     end = start + sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
     dense = w.qdata.is_contiguous() or (w.dim() == 2 and w.qdata.t().is_contiguous())
-    return view.numel() == 0 or (dense and start >= 0 and end < w.numel())
+    return view.numel() == 0 or bool(dense and start >= 0 and end < w.numel())

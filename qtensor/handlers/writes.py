@@ -59,7 +59,7 @@ def check_finite(finite: Tensor) -> None:
 
 def mark_changed(w: QuantizedTensor) -> None:
     """Backward passes that saved the codes must notice."""
-    torch.autograd.graph.increment_version(w.inner())
+    torch.autograd.graph.increment_version(w.inner_tensors())
 
 
 def owner(view: Any) -> QuantizedTensor:
@@ -105,7 +105,11 @@ def edit(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], update: bool, o
     def operand(tensor: Tensor) -> Tensor:
         if id(tensor) in floats:
             return floats[id(tensor)]
-        dtype = _widened(tensor.dtype) if update and any(tensor.dtype == t.dtype for t in targets) else tensor.dtype
+        dtype = (
+            _widened(tensor.dtype)
+            if update and any(tensor.dtype == t.dtype for t in targets)
+            else tensor.dtype
+        )
         if isinstance(tensor, QuantizedTensor):
             return tensor.dequantize(dtype)
         return (tensor.dequantize() if isinstance(tensor, StandIn) else tensor).to(dtype)

@@ -1,6 +1,8 @@
 """Two and three gloo processes against one. Each world starts once, and runs every scenario."""
 
 import os
+import re
+import socket
 import subprocess
 import sys
 import traceback
@@ -13,13 +15,11 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
-    StateDictOptions,
     get_model_state_dict,
     set_model_state_dict,
 )
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import qtensor
@@ -93,7 +93,7 @@ def fsdp_equals_one_process(case, folder):
 def fsdp_holds_and_gathers_int8(case, folder):
     world, single, model = dist.get_world_size(), build(case), sharded(build(case))
     whole = sum(layer.weight.nbytes for layer in single[::2])
-    inner = [tensor for layer in model[::2] for tensor in layer.weight.to_local().inner()]
+    inner = [tensor for layer in model[::2] for tensor in layer.weight.to_local().inner_tensors()]
     assert sum(tensor.untyped_storage().nbytes() for tensor in inner) < 1.12 * whole / world
     gathered = []
 
@@ -112,6 +112,39 @@ def fsdp_mixed_precision(case, folder):
     model = sharded(build(case), mp_policy=MixedPrecisionPolicy(torch.bfloat16))
     with torch.no_grad(), qtensor.no_fallback():
         assert torch.equal(model(tokens()), build(case).bfloat16()(tokens().bfloat16()))
+
+
+def inference_mode(case, folder):
+    model, expected = sharded(build(case)), build(case)(tokens())
+    with torch.inference_mode(), qtensor.no_fallback():
+        assert torch.equal(model(tokens()), expected)
+    if case != "tensorwise":
+        model = parallel(build(case))
+        with torch.inference_mode():  # here torch 2.14 gathers any row-parallel weight, which dequantizes it
+            assert error(model(tokens()) + 0, expected) < 0.015
+
+
+def fsdp_trains_the_biases(case, folder):
+    single, model = build(case), sharded(build(case))
+    for candidate in (single, model):
+        optimizer = torch.optim.SGD([p for p in candidate.parameters() if p.requires_grad], 1e-3)
+        for _ in range(2):
+            optimizer.zero_grad()
+            output_and_gradient(candidate)
+            optimizer.step()
+    assert (
+        error(model[0].bias.full_tensor(), single[0].bias) < 1e-3 < error(single[0].bias, build(case)[0].bias)
+    )
+
+
+def fsdp_shards_take_edits(case, folder):
+    single, model = build(case), sharded(build(case))
+    for layer in model[::2]:
+        layer.weight.to_local().mul_(1 + dist.get_rank())
+    for layer in single[::2]:
+        for rank, rows in enumerate(layer.weight.chunk(dist.get_world_size())):
+            rows.mul_(1 + rank)
+    assert error(output_and_gradient(model)[0], single(tokens())) < 0.03
 
 
 def tensor_parallel_is_close_to_one_process(case, folder):
@@ -201,6 +234,9 @@ SCENARIOS = [
     fsdp_equals_one_process,
     fsdp_holds_and_gathers_int8,
     fsdp_mixed_precision,
+    fsdp_trains_the_biases,
+    fsdp_shards_take_edits,
+    inference_mode,
     tensor_parallel_is_close_to_one_process,
     ddp_keeps_the_codes,
     collectives_take_effect,
@@ -212,7 +248,7 @@ SCENARIOS = [
 
 def run_rank(rank, world, folder):
     store = dist.FileStore(str(folder / f"store-{world}"), world)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=timedelta(seconds=15))
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=timedelta(seconds=120))
     for scenario in SCENARIOS:
         for case in CASES:
             try:
@@ -225,10 +261,18 @@ def run_rank(rank, world, folder):
     qtensor.quantize_(layer)
     with pytest.raises(ValueError, match="group_size or block_size that divides"):
         parallelize_module(layer, mesh(), RowwiseParallel())
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "distributed.md").read_text("utf-8"), re.S)
+    scope = {"device": torch.device("cpu"), "folder": folder / f"manual-{world}"}
+    exec("\n".join(examples), scope)
+    assert isinstance(scope["model"][0][0].weight.to_local(), QuantizedTensor)
     dist.destroy_process_group()
 
 
-LOOPBACK = {"OMP_NUM_THREADS": "1", **({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})}
+LOOPBACK = {
+    "OMP_NUM_THREADS": "1",
+    "CUDA_VISIBLE_DEVICES": "",
+    **({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}),
+}
 
 
 @pytest.fixture(scope="module")
@@ -259,6 +303,30 @@ def test_one_process_loads_what_three_saved(folder, saved, case):
     model = other_weights(case)
     dcp.load(model.state_dict(), checkpoint_id=folder / f"{case}-{saved}")
     assert torch.equal(model(tokens()), build(case)(tokens()))
+
+
+def test_a_weight_that_fsdp_moves_stays_frozen():
+    from torch.distributed.fsdp._fully_shard._fsdp_init import _move_states_to_device
+
+    w = build("convrot")[0].weight
+    _move_states_to_device([w], [], torch.device("meta"))
+    assert w.qdata.is_meta and not w.requires_grad
+
+
+def test_the_torchrun_example():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+    ]
+    command = [*launcher, f"--master-port={port}", "examples/sharded.py", "fsdp", "--width=256"]
+    env = os.environ | LOOPBACK | {"PYTHONPATH": str(ROOT)}
+    output = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, check=True).stdout
+    assert output.count("holds 1.6 of 3.2 MB; 0.00% from one process") == 2
 
 
 if __name__ == "__main__":

@@ -104,7 +104,9 @@ def test_group_offload(level, stream, device):
             assert torch.equal(run(model, device), expected)
     assert int8_layers(model) == layers
     if not stream:
-        assert not any(inner.is_cuda for inner in model.transformer_blocks[0].attn.to_q.weight.inner())
+        assert not any(
+            inner.is_cuda for inner in model.transformer_blocks[0].attn.to_q.weight.inner_tensors()
+        )
 
 
 def test_sequential_offload(device):

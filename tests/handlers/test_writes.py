@@ -176,7 +176,7 @@ def test_one_element_of_a_rotated_weight_can_be_nudged():
         (lambda w: w.add_(torch.ones(3)), "size"),
         (lambda w: w.t_(), "cannot reshape"),
         (lambda w: w.resize_(3), "cannot reshape"),
-        (lambda w: w.set_(torch.ones(3)), "cannot reshape"),
+        (lambda w: w.set_(torch.ones(3)), "no float memory"),
         (lambda w: w.apply_(abs), "no float memory"),
         (lambda w: torch.add(torch.ones(3), 1, out=w), "cannot resize"),
     ],

@@ -31,5 +31,5 @@ def weight(kind="convrot", shape=(12, 128), dtype=torch.float32, device="cpu"):
 
 
 def same_bytes(a, b):
-    inner = zip(a.inner(), b.inner(), strict=True)
+    inner = zip(a.inner_tensors(), b.inner_tensors(), strict=True)
     return a.qlayout == b.qlayout and all(torch.equal(x.cpu(), y.cpu()) for x, y in inner)
