@@ -166,7 +166,8 @@ class QuantizedTensor(StandIn, ShardingHooks):
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         names = ["qdata", "scale"] if self.up is None else ["qdata", "scale", *Adapter._fields]
-        return names, (self.qlayout, self.dtype, self.transposed, self._partial, SOURCE_HASH)
+        with torch._C.DisableTorchFunctionSubclass():  # a compiled graph calls this thrice for each weight
+            return names, (self.qlayout, self.dtype, self.transposed, self._partial, SOURCE_HASH)
 
     def _stable_hash_for_caching(self) -> str:
         described = [

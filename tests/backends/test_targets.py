@@ -42,10 +42,10 @@ def assembly(launch, arch):
 
 
 @pytest.mark.parametrize("arch", TARGETS)
-@pytest.mark.parametrize("mode", ["row", "block", "two_pass", "float"])
+@pytest.mark.parametrize("mode", ["row", "block", "two_pass", "float", "blockwise"])
 def test_every_tile_fits_and_uses_tensor_cores(arch, mode):
     backend = Triton(torch.device("cpu"), arch, 128)
-    scale = empty(N, K // 128 if mode == "block" else 1, dtype=torch.float32)
+    scale = empty(N, K // 128 if mode == "blockwise" else 1, dtype=torch.float32)
     adapter = (empty(M, 32), empty(N, 32)) if mode == "row" else ()
     product = Product(empty(N, K, dtype=torch.int8), scale, empty(M, N), empty(N), *adapter)
     epilogue = Epilogue(empty(2, M // 2, N), empty(2, 1, N).expand(2, M // 2, N))

@@ -14,7 +14,7 @@ from qtensor.backends.triton.launch import Launch
 
 
 class Triton:
-    """`arch` is a compute capability such as 89, an AMD name such as "gfx1100", or None in the interpreter."""
+    """`arch` is a compute capability (89), an AMD name ("gfx1100"), or None in the interpreter."""
 
     name = "triton"
 
@@ -93,9 +93,9 @@ class Triton:
         kind = (
             "scaled" if gemm.scale_span(codes, product) else "float" if codes.qdata.itemsize > 1 else "int8"
         )
-        return (tiles.HOPPER if self.arch == 90 and hopper.takes(codes, product, epilogue) else self.tables)[
-            kind
-        ]
+        if self.arch == 90 and hopper.takes(codes, product, epilogue):
+            return tiles.HOPPER[f"swapped {kind}" if hopper.swaps(codes, product) else kind]
+        return self.tables[kind]
 
     def _launch(
         self, codes: Codes, product: Product, epilogue: Epilogue, tile: tiles.Tile, rows: range, first: bool

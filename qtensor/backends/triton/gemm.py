@@ -95,6 +95,7 @@ def gemm_kernel(
     TOKENS: tl.constexpr = BLOCK_M // PLANES
     tile_m, tile_n = locate(tl.program_id(0), tl.cdiv(M, TOKENS), tl.cdiv(N, BLOCK_N))
     x_rows = tl.minimum(tile_m * BLOCK_M + tl.arange(0, BLOCK_M), M * PLANES - 1).to(tl.int64)
+    present = (tile_m * BLOCK_M + tl.arange(0, BLOCK_M) < M * PLANES)[:, None]
     cols = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)
     w_rows = tl.minimum(cols, N - 1).to(tl.int64)
     ks = tl.arange(0, BLOCK_K)
@@ -107,10 +108,13 @@ def gemm_kernel(
     y = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for k in range(0, K, STEP):
         if EVEN_K:
-            x_tile, w_tile = tl.load(x_ptrs), tl.load(w_ptrs)
+            x_tile, w_tile = tl.load(x_ptrs, mask=present, other=0), tl.load(w_ptrs)
         else:
             mask = ((ks < STEP) & (ks < K - k))[None, :]
-            x_tile, w_tile = tl.load(x_ptrs, mask=mask, other=0), tl.load(w_ptrs, mask=mask, other=0)
+            x_tile, w_tile = (
+                tl.load(x_ptrs, mask=present & mask, other=0),
+                tl.load(w_ptrs, mask=mask, other=0),
+            )
         if STEPWISE:
             term = _upright(_dot(x_tile, w_tile, _zeros(x_ptr, BLOCK_M, BLOCK_N)))
             if W_BLOCK:

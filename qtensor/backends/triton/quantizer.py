@@ -35,12 +35,6 @@ def _activate(x: tl.tensor, y: tl.tensor, ACT: tl.constexpr) -> tl.tensor:
         x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
     elif ACT == "gelu_tanh":
         x = x * _logistic(x * (1 + 0.044715 * (x * x)), 1.5957691216057308)
-    elif ACT == "gelu_fast":
-        u = x * (0.7978845608028654 + 0.035677408136300125 * (x * x))
-        half = 0.5 * x
-        x = half + half * tl.inline_asm_elementwise(
-            "tanh.approx.f32 $0, $1;", "=r,r", [u], tl.float32, True, 1
-        )
     elif ACT == "silu":
         x = x * _logistic(x, 1)
     elif ACT == "swiglu":

@@ -24,7 +24,7 @@ Tables = dict[str, tuple[Tile, ...]]
 PORTABLE: Tables = {
     "int8": (Tile(16, 32, 256, 4, 6), Tile(64, 64, 128, 4, 4), Tile(128, 128, 128, 4, 3)),
     "scaled": (Tile(16, 32, 128, 4, 6), Tile(64, 128, 128, 4, 3)),
-    "float": (Tile(16, 64, 256, 4, 4), Tile(64, 64, 128, 4, 4), Tile(128, 128, 128, 4, 3)),
+    "float": (Tile(16, 32, 1024, 2, 3), Tile(64, 64, 128, 4, 4), Tile(128, 128, 128, 4, 3)),
 }
 # These fit 64 KiB. They are compiled for, but were never timed on an AMD card.
 ROCM: Tables = {
@@ -33,16 +33,14 @@ ROCM: Tables = {
     "float": (Tile(16, 32, 256, 2, 2), Tile(64, 64, 128, 4, 2), Tile(128, 128, 64, 8, 2)),
 }
 _SMALL = (Tile(16, 64, 512, 4, 4), Tile(64, 32, 256, 4, 6), Tile(64, 64, 256, 4, 6))
-_NARROW = (Tile(128, 64, 128, 4, 8, True), Tile(128, 128, 128, 4, 6, True))
+_WIDE = (Tile(128, 128, 128, 4, 6, True), Tile(128, 256, 128, 4, 4, True))
+_TALL = (Tile(128, 128, 128, 4, 6, True), Tile(256, 128, 128, 4, 4, True))  # where the operands are swapped
+_SMALL_SCALED = (PORTABLE["scaled"][0], Tile(64, 64, 128, 4, 6))
 HOPPER: Tables = {
-    "int8": (*_SMALL, *_NARROW, Tile(128, 256, 128, 4, 4, True)),
-    "scaled": (PORTABLE["scaled"][0], Tile(64, 64, 128, 4, 6), Tile(128, 128, 128, 4, 6, True)),
-    "float": (
-        Tile(16, 64, 512, 4, 4),
-        Tile(64, 128, 128, 4, 6, True),
-        Tile(128, 128, 128, 4, 6, True),
-        Tile(256, 128, 128, 4, 4, True),
-    ),
+    "int8": (*_SMALL, Tile(128, 64, 128, 4, 8, True), *_WIDE),
+    "scaled": (*_SMALL_SCALED, *_WIDE),
+    "swapped scaled": (*_SMALL_SCALED, *_TALL),
+    "swapped float": (PORTABLE["float"][0], Tile(64, 128, 128, 4, 6, True), *_TALL),
 }
 
 Plan = list[tuple[Tile, range]]
@@ -82,9 +80,11 @@ def quantizer_shape(widths: list[int], group_size: int) -> tuple[int, int, bool]
     if K > 32768 or group_size > 1024:
         piece = max(next_power_of_2(K) // 8, group_size)
         return min(max(piece // 512, 1), 16), piece, False
-    warps = 4 if K <= 16384 else 8
-    padded = sum(cdiv(width, 1024 * warps) * 1024 * warps for width in widths)
-    if group_size >= 256 and K > 8192 and padded <= 1.1 * K:
-        return warps, 1024 * warps, True
-    warps = min(next_power_of_2(cdiv(K, 1280 if K <= 4096 else 1536)), 16)
+    if (
+        group_size >= 256
+        and K > 8192
+        and sum(cdiv(width, 4096) * 4096 for width in widths) <= min(1.1 * K, 16384)
+    ):
+        return 4, 4096, True
+    warps = min(next_power_of_2(cdiv(K, 1280 if K <= 4096 else 1792)), 16)
     return warps, max(min(256 * warps, next_power_of_2(K)), 128, group_size), False

@@ -24,6 +24,11 @@ def _is_matrix(tensor: Tensor | None) -> bool:
     return aligned and tensor.stride(-1) == 1 and pitch >= tensor.shape[-1]
 
 
+def swaps(codes: Codes, product: Product) -> bool:
+    """Whether the weight is the left operand."""
+    return codes.qdata.is_floating_point() or product.scale.shape[1] > 1
+
+
 def takes(codes: Codes, product: Product, epilogue: Epilogue) -> bool:
     _, planes, K = codes.qdata.shape
     matrices = (
@@ -35,10 +40,11 @@ def takes(codes: Codes, product: Product, epilogue: Epilogue) -> bool:
         epilogue.residual,
     )
     blocks = product.scale.shape[1]
+    whole_rows = codes.qdata.itemsize == planes == codes.scale.shape[-1] == 1
     return (
         K <= EXACT_SPAN
-        and (codes.qdata.itemsize == 1 or (product.out.itemsize == codes.qdata.itemsize == 2 and blocks == 1))
-        and (blocks == 1 or (blocks * WIDTH.value == K and product.scale.stride(1) == 1))
+        and (not swaps(codes, product) or (product.out.itemsize == 2 and codes.qdata.itemsize <= 2))
+        and (blocks == 1 or (whole_rows and blocks * WIDTH.value == K and product.scale.stride(1) == 1))
         and (product.up is None or (planes == 1 and product.up.itemsize == 2))
         and (epilogue.residual is None or epilogue.residual.dtype == product.out.dtype)
         and all(map(_is_matrix, matrices))
@@ -61,18 +67,20 @@ def gemm(
 ) -> Launch:
     M, planes, K = codes.qdata.shape
     N, tokens, size = len(product.qdata), tile.m // planes, codes.qdata.itemsize
+    swap, blocks = swaps(codes, product), max(codes.scale.shape[-1], product.scale.shape[1])
     matrices = (
         _describe(codes.qdata.view(-1, K), rows.stop * planes, tile.m),
         _describe(product.qdata, N, tile.n, WIDTH.value // size),
         _describe(product.out, rows.stop, ROWS.value // planes),
         _describe(product.hidden, rows.stop, tokens),
         _describe(product.up, N, tile.n),
-        _describe(epilogue.residual, rows.stop, tokens if size == 1 else ROWS.value),
+        _describe(epilogue.residual, rows.stop, ROWS.value if swap else tokens),
     )
-    vectors = (codes.scale, strided(product.scale), strided(product.bias), gate_operand(epilogue))
+    scales = ((codes.scale, codes.scale.shape[-1]), strided(product.scale[:, 0]))
+    vectors = (*scales, strided(product.bias), gate_operand(epilogue))
     T = M if epilogue.residual is None else epilogue.residual.shape[1]
     sizes = (N if N % tile.n else None, rows.start, T, role)
-    constants = (tile.stages, planes, codes.scale.shape[-1] > 1, product.scale.shape[1] > 1)
+    constants = (tile.stages, planes, swap, blocks > 1)
     programs = min(triton.cdiv(len(rows), tokens) * triton.cdiv(N, tile.n), processors)
     options = {"num_warps": 4, "enable_fp_fusion": False, "launch_pdl": True}
     return Launch(hopper_kernel, programs, (*matrices, *vectors, *sizes, *constants), options)

@@ -1,8 +1,9 @@
 """A persistent kernel in which one warp loads, and two warpgroups each compute half of a tile.
 
 The warpgroups are not in step, so one's epilogue runs under the other's products. For each tile the ring
-carries the codes, then an adapter's factors, then the residual. The input is the left operand, unless it is
-float: only a left operand can be cast in registers, so then the weight is, and the sums come out transposed.
+carries the codes, then an adapter's factors, then the residual. The input is the left operand, unless SWAP.
+Only the left one can be cast in registers, or scaled cheaply block by block, so a weight that needs either
+goes there, and the sums come out transposed.
 """
 
 from triton.experimental import gluon
@@ -10,10 +11,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from qtensor.backends.triton.epilogue import begin, end, finish, load_columns, locate
+from qtensor.backends.triton.epilogue import begin, end, finish, locate
 from qtensor.backends.triton.hopper.ring import (
     ROWS,
-    WIDTH,
     acquire,
     allocate,
     block,
@@ -22,6 +22,8 @@ from qtensor.backends.triton.hopper.ring import (
     multiply_scaled,
     release,
 )
+
+COMPACT = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))  # a value for each thread of a warpgroup
 
 
 @gluon.constexpr_function
@@ -34,23 +36,21 @@ def _mma_layout(columns: int, integer: bool) -> gl.NVMMADistributedLayout:
 
 @gluon.jit
 def _producer(
-    ring: gl.tuple, matrices: gl.tuple, schedule: gl.tuple, PLANES: gl.constexpr, SCALED: gl.constexpr
+    ring: gl.tuple, matrices: gl.tuple, schedule: gl.tuple, PLANES: gl.constexpr, SWAP: gl.constexpr
 ) -> None:
     x, w, out, hidden, up, residual = matrices
     first_row, tiles_m, tiles_n = schedule
-    FLOAT: gl.constexpr = x.dtype != gl.int8
     TOKENS: gl.constexpr = x.block_type.shape[0] // PLANES
     BLOCK_N: gl.constexpr = w.block_type.shape[0]
-    K = gl.cdiv(x.shape[1], 2 * WIDTH) * 2 * WIDTH if SCALED else x.shape[1]
     step = gl.to_tensor(0).to(gl.uint32)
     for tile in range(gl.program_id(0), tiles_m * tiles_n, gl.num_programs(0)):
         tile_m, tile_n = locate(tile, tiles_m, tiles_n)
         m, n = first_row + tile_m * TOKENS, tile_n * BLOCK_N
-        step = _fill_product(ring, step, x, m * PLANES, w, n, K, FLOAT)
+        step = _fill_product(ring, step, x, m * PLANES, w, n, SWAP)
         if up is not None:
-            step = _fill_product(ring, step, hidden, m, up, n, up.shape[1], FLOAT)
+            step = _fill_product(ring, step, hidden, m, up, n, SWAP)
         if residual is not None:
-            if FLOAT:
+            if SWAP:
                 for i in range(0, TOKENS, ROWS):
                     step = fill(ring, step, residual, (m + i, n), residual, (m + i, n + ROWS))
             else:
@@ -66,11 +66,10 @@ def _fill_product(
     m: gl.tensor,
     w: gl.tensor,
     n: gl.tensor,
-    K: gl.tensor,
-    FLOAT: gl.constexpr,
+    SWAP: gl.constexpr,
 ) -> gl.tensor:
-    for k in range(0, K, x.block_type.shape[1]):
-        if FLOAT:
+    for k in range(0, x.shape[1], x.block_type.shape[1]):
+        if SWAP:
             step = fill(ring, step, w, (n, k), x, (m, k))
         else:
             step = fill(ring, step, x, (m, k), w, (n, k))
@@ -102,14 +101,14 @@ def _write(
     T: gl.tensor,
     N: gl.tensor,
     HALF: gl.constexpr,
-    FLOAT: gl.constexpr,
+    SWAP: gl.constexpr,
 ) -> gl.tensor:
     """Finish a warpgroup's sums and store them, a chunk at a time."""
     TOKENS: gl.constexpr = out.block_type.shape[0]
     CHUNK: gl.constexpr = out.block_type.shape[1]
     chunks = _chunks(y, CHUNK)
     for i in gl.static_range(len(chunks)):
-        if FLOAT:
+        if SWAP:
             result, top, left = chunks[i].permute((1, 0)), m + i * CHUNK, n
         else:
             result, top, left = chunks[i], m, n + i * CHUNK
@@ -120,9 +119,7 @@ def _write(
         if residual is not None:
             stage = acquire(ring, step)
             addend = (
-                block(ring[HALF], residual, stage, 1, 0)
-                if FLOAT
-                else block(ring[0], residual, stage, 2, HALF)
+                block(ring[HALF], residual, stage, 1, 0) if SWAP else block(ring[0], residual, stage, 2, HALF)
             )
             result = finish(
                 result, bias, gate, addend.load(result.type.layout).to(gl.float32), rows, cols, T, N
@@ -142,72 +139,50 @@ def _write(
 
 @gluon.jit
 def _touch(vector: gl.tuple, cols: gl.tensor) -> gl.tensor:
-    """Start to load a tile's scales, bias or gate, so that the epilogue finds them in L1. It gains 4%."""
+    """Start to load a tile's bias or gate, so that the epilogue finds it in L1. It gains 4%."""
     if vector is None:
         return 0.0
     else:
-        return gl.load(vector[0] + cols * vector[3 if len(vector) == 4 else 1])
+        return gl.load(vector[0] + cols.to(gl.int64) * vector[3 if len(vector) == 4 else 1])
 
 
 @gluon.jit
-def _integer_sums(
-    ring: gl.tuple,
-    step: gl.tensor,
-    x: gl.tensor,
-    w: gl.tensor,
-    x_scale_ptr: gl.tensor,
-    w_scale: gl.tuple,
-    m: gl.tensor,
-    n: gl.tensor,
-    cols: gl.tensor,
-    N: gl.tensor,
-    HALF: gl.constexpr,
-    X_BLOCKS: gl.constexpr,
-    W_BLOCKS: gl.constexpr,
-) -> tuple[gl.tensor, gl.tensor]:
-    BLOCK_N: gl.constexpr = w.block_type.shape[0]
-    LAYOUT: gl.constexpr = _mma_layout(BLOCK_N, True)
-    rows = gl.minimum(m + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)), x.shape[0] - 1)
-    x_scales, w_scales = None, None
-    if X_BLOCKS:
-        x_scales = x_scale_ptr + rows.to(gl.int64) * gl.cdiv(x.shape[1], WIDTH)
-    else:
-        x_scale = gl.load(x_scale_ptr + rows)
-    if W_BLOCKS:
-        w_scales = w_scale[0] + cols * w_scale[1]
-    y = gl.zeros((ROWS, BLOCK_N), gl.int32, LAYOUT)
-    if X_BLOCKS or W_BLOCKS:
-        step, y = multiply_scaled(ring, step, x, w, x_scales, w_scales, y, HALF)
-    else:
-        step, y = multiply(ring, step, x, w, y, HALF)
-    y = y.to(gl.float32)
-    if not W_BLOCKS:
-        y *= load_columns(w_scale, n + gl.arange(0, BLOCK_N, gl.SliceLayout(0, LAYOUT)), N)
-    if not X_BLOCKS:
-        y *= x_scale[:, None]
-    return step, gl.convert_layout(y, _mma_layout(BLOCK_N, False), assert_trivial=True)
+def _scales_of(matrix: gl.tensor, scale: gl.tuple, rows: gl.tensor) -> gl.tensor:
+    return scale[0] + gl.minimum(rows, matrix.shape[0] - 1).to(gl.int64) * scale[1]
 
 
 @gluon.jit
-def _float_sums(
+def _product(
     ring: gl.tuple,
     step: gl.tensor,
-    x: gl.tensor,
-    w: gl.tensor,
-    x_scale_ptr: gl.tensor,
-    w_scale: gl.tuple,
-    m: gl.tensor,
-    n: gl.tensor,
+    left: gl.tensor,
+    left_scale: gl.tuple,
+    top: gl.tensor,
+    right: gl.tensor,
+    right_scale: gl.tuple,
+    first: gl.tensor,
     HALF: gl.constexpr,
+    SWAP: gl.constexpr,
+    BLOCKS: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:
-    TOKENS: gl.constexpr = x.block_type.shape[0]
-    LAYOUT: gl.constexpr = _mma_layout(TOKENS, False)
-    step, y = multiply(ring, step, w, x, gl.zeros((ROWS, TOKENS), gl.float32, LAYOUT), HALF)
-    cols = gl.minimum(n + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)), w.shape[0] - 1)
-    y *= gl.load(w_scale[0] + cols.to(gl.int64) * w_scale[1])[:, None]
-    return step, y * load_columns(
-        (x_scale_ptr, 1), m + gl.arange(0, TOKENS, gl.SliceLayout(0, LAYOUT)), x.shape[0]
-    )
+    """A warpgroup's scaled `left[top:] · right[first:]ᵀ`, in fp32."""
+    COLUMNS: gl.constexpr = right.block_type.shape[0]
+    SUMS: gl.constexpr = _mma_layout(COLUMNS, right.dtype == gl.int8)
+    RESULT: gl.constexpr = _mma_layout(COLUMNS, False)
+    by_row = _scales_of(left, left_scale, top + gl.arange(0, ROWS, gl.SliceLayout(1, SUMS)))
+    by_column = gl.load(_scales_of(right, right_scale, first + gl.arange(0, COLUMNS, COMPACT)))
+    if BLOCKS:
+        step, y = multiply_scaled(
+            ring, step, left, right, by_row, gl.zeros((ROWS, 128), gl.int32, SUMS), HALF
+        )
+        factor = 1.0
+    else:
+        factor = gl.convert_layout(gl.load(by_row), gl.SliceLayout(1, RESULT), assert_trivial=True)[:, None]
+        zeros = gl.zeros((ROWS, COLUMNS), gl.int32 if right.dtype == gl.int8 else gl.float32, SUMS)
+        step, y = multiply(ring, step, left, right, zeros, HALF)
+    y = gl.convert_layout(y.to(gl.float32), RESULT, assert_trivial=True)
+    by_column = gl.convert_layout(by_column, gl.SliceLayout(0, RESULT))[None, :]
+    return step, y * factor * by_column if SWAP else y * by_column * factor  # the weight's scale first
 
 
 @gluon.jit
@@ -215,7 +190,7 @@ def _consumer(
     ring: gl.tuple,
     matrices: gl.tuple,
     schedule: gl.tuple,
-    x_scale_ptr: gl.tensor,
+    x_scale: gl.tuple,
     w_scale: gl.tuple,
     bias: gl.tuple,
     gate: gl.tuple,
@@ -224,35 +199,31 @@ def _consumer(
     own: gl.tuple,
     HALF: gl.constexpr,
     PLANES: gl.constexpr,
-    X_BLOCKS: gl.constexpr,
-    W_BLOCKS: gl.constexpr,
+    SWAP: gl.constexpr,
+    BLOCKS: gl.constexpr,
 ) -> None:
     x, w, out, hidden, up, residual = matrices
     first_row, tiles_m, tiles_n = schedule
     staging, sink = own
-    FLOAT: gl.constexpr = x.dtype != gl.int8
     TOKENS: gl.constexpr = x.block_type.shape[0] // PLANES
     BLOCK_N: gl.constexpr = w.block_type.shape[0]
     step = gl.to_tensor(0).to(gl.uint32)
     for tile in range(gl.program_id(0), tiles_m * tiles_n, gl.num_programs(0)):
         tile_m, tile_n = locate(tile, tiles_m, tiles_n)
         m, n = first_row + tile_m * TOKENS, tile_n * BLOCK_N
-        # A column for each thread: every one, in the tiles that take block scales.
-        cols = n + gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])) * BLOCK_N // 128
-        cols = gl.minimum(cols, w.shape[0] - 1).to(gl.int64)
-        touched = _touch(w_scale, cols), _touch(bias, cols), _touch(gate, cols)
-        if FLOAT:
+        cols = gl.minimum(n + gl.arange(0, 128, COMPACT) * BLOCK_N // 128, w.shape[0] - 1)
+        touched = _touch(bias, cols), _touch(gate, cols)
+        if SWAP:
             n += HALF * ROWS
-            step, y = _float_sums(ring, step, x, w, x_scale_ptr, w_scale, m, n, HALF)
+            step, y = _product(ring, step, w, w_scale, n, x, x_scale, m, HALF, SWAP, BLOCKS)
         else:
             m += HALF * TOKENS // 2
-            step, y = _integer_sums(
-                ring, step, x, w, x_scale_ptr, w_scale, m * PLANES, n, cols, N, HALF, X_BLOCKS, W_BLOCKS
-            )
-        sink.store((touched[0] + touched[1] + touched[2]).to(gl.int8))
+            step, y = _product(ring, step, x, x_scale, m * PLANES, w, w_scale, n, HALF, SWAP, BLOCKS)
+        if bias is not None or gate is not None:
+            sink.store((touched[0] + touched[1]).to(gl.int8))
         if up is not None:
-            step, y = multiply(ring, step, up if FLOAT else hidden, hidden if FLOAT else up, y, HALF)
-        step = _write(ring, step, y, out, residual, staging, bias, gate, m, n, T, N, HALF, FLOAT)
+            step, y = multiply(ring, step, up if SWAP else hidden, hidden if SWAP else up, y, HALF)
+        step = _write(ring, step, y, out, residual, staging, bias, gate, m, n, T, N, HALF, SWAP)
     tma.store_wait(0)
 
 
@@ -273,7 +244,7 @@ def hopper_kernel(
     hidden: gl.tensor,
     up: gl.tensor,
     residual: gl.tensor,
-    x_scale_ptr: gl.tensor,
+    x_scale: gl.tuple,
     w_scale: gl.tuple,
     bias: gl.tuple,
     gate: gl.tuple,
@@ -283,11 +254,11 @@ def hopper_kernel(
     role: gl.tensor,
     STAGES: gl.constexpr,
     PLANES: gl.constexpr,
-    X_BLOCKS: gl.constexpr,
-    W_BLOCKS: gl.constexpr,
+    SWAP: gl.constexpr,
+    BLOCKS: gl.constexpr,
 ) -> None:
     """Computes the rows from `first_row` to the end of the descriptor `out`."""
-    RIGHT_ROWS: gl.constexpr = (w if x.dtype == gl.int8 else x).block_type.shape[0]
+    RIGHT_ROWS: gl.constexpr = (x if SWAP else w).block_type.shape[0]
     ring = allocate(STAGES, RIGHT_ROWS)
     upper, lower = _own_memory(out, RIGHT_ROWS), _own_memory(out, RIGHT_ROWS)
     matrices = (x, w, out, hidden, up, residual)
@@ -303,7 +274,7 @@ def hopper_kernel(
                     ring,
                     matrices,
                     schedule,
-                    x_scale_ptr,
+                    x_scale,
                     w_scale,
                     bias,
                     gate,
@@ -312,8 +283,8 @@ def hopper_kernel(
                     upper,
                     0,
                     PLANES,
-                    X_BLOCKS,
-                    W_BLOCKS,
+                    SWAP,
+                    BLOCKS,
                 ),
             ),
             (
@@ -322,7 +293,7 @@ def hopper_kernel(
                     ring,
                     matrices,
                     schedule,
-                    x_scale_ptr,
+                    x_scale,
                     w_scale,
                     bias,
                     gate,
@@ -331,11 +302,11 @@ def hopper_kernel(
                     lower,
                     1,
                     PLANES,
-                    X_BLOCKS,
-                    W_BLOCKS,
+                    SWAP,
+                    BLOCKS,
                 ),
             ),
-            (_producer, (ring, matrices, schedule, PLANES, X_BLOCKS or W_BLOCKS)),
+            (_producer, (ring, matrices, schedule, PLANES, SWAP)),
         ],
         [4, 1],
         [232, 40],

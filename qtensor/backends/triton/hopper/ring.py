@@ -75,91 +75,75 @@ def fill(
 
 @gluon.jit
 def _start(
-    ring: gl.tuple,
-    stage: gl.tensor,
-    left: gl.tensor,
-    right: gl.tensor,
-    acc: gl.tensor,
-    HALF: gl.constexpr,
-    ADD: gl.constexpr,
+    ring: gl.tuple, stage: gl.tensor, left: gl.tensor, right: gl.tensor, acc: gl.tensor, HALF: gl.constexpr
 ) -> gl.tensor:
     a, b = block(ring[0], left, stage, 2, HALF), block(ring[1], right, stage, 1, 0)
     if left.dtype != right.dtype:
         a = a.load(gl.DotOperandLayout(0, acc.type.layout, 2)).to(right.dtype)
-    return hopper.warpgroup_mma(a, b.permute((1, 0)), acc, use_acc=ADD, is_async=True)
+    return hopper.warpgroup_mma(a, b.permute((1, 0)), acc, is_async=True)
 
 
 @gluon.jit
 def multiply(
     ring: gl.tuple, step: gl.tensor, left: gl.tensor, right: gl.tensor, acc: gl.tensor, HALF: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
-    """Add `left · rightᵀ` to `acc`."""
+    """Add `left · rightᵀ` to `acc`, casting the left operand to the right one's dtype."""
+    DEPTH: gl.constexpr = right.block_type.shape[1]
     if left.dtype != right.dtype:
-        # The cast operand lives in registers, which the next step would overwrite.
-        for _ in range(0, right.shape[1], right.block_type.shape[1]):
+        # A cast operand lives in registers, and loading the next under a product makes ptxas serialize both.
+        for _ in range(0, right.shape[1], DEPTH):
             stage = acquire(ring, step)
-            acc = hopper.warpgroup_mma_wait(0, (_start(ring, stage, left, right, acc, HALF, True),))
+            acc = hopper.warpgroup_mma_wait(0, (_start(ring, stage, left, right, acc, HALF),))
             release(ring, stage)
             step += 1
     else:
-        stage = 0
-        acc = hopper.warpgroup_mma_init(acc)
-        for k in range(0, right.shape[1], right.block_type.shape[1]):
-            previous, stage = stage, acquire(ring, step)
-            acc = _start(ring, stage, left, right, acc, HALF, True)
-            acc = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, (acc,)))
-            mbarrier.arrive(ring[3].index(previous), pred=k > 0)
+        stage = acquire(ring, step)
+        pending = _start(ring, stage, left, right, acc, HALF)
+        for _ in range(DEPTH, right.shape[1], DEPTH):
             step += 1
-        acc = hopper.warpgroup_mma_wait(0, (acc,))
+            previous, stage = stage, acquire(ring, step)
+            pending = _start(ring, stage, left, right, pending, HALF)
+            pending = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, (pending,)))
+            release(ring, previous)
+        acc = hopper.warpgroup_mma_wait(0, (pending,))
         release(ring, stage)
+        step += 1
     return step, acc
-
-
-@gluon.jit
-def _load_pair(scales: gl.tensor, first: gl.tensor, blocks: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    if scales is None:
-        return 1.0, 1.0
-    else:
-        return gl.load(scales + gl.minimum(first, blocks - 1)), gl.load(
-            scales + gl.minimum(first + 1, blocks - 1)
-        )
 
 
 @gluon.jit
 def multiply_scaled(
     ring: gl.tuple,
     step: gl.tensor,
-    x: gl.tensor,
-    w: gl.tensor,
-    x_scales: gl.tensor,
-    w_scales: gl.tensor,
-    zeros: gl.tensor,
+    left: gl.tensor,
+    right: gl.tensor,
+    scales: gl.tensor,
+    acc: gl.tensor,
     HALF: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:
-    """Sum in fp32 each stage's `x · wᵀ` times its scales. The pointers, if given, run over a row's scales.
+    """Sum in fp32 each stage's `left · rightᵀ` times its scale, with `scales` pointing at each row's first.
 
-    Stages go in pairs, so that one is scaled while the other is multiplied. A stage past K holds zeros.
+    Two accumulators of 256 columns do not fit the registers, so the product goes 128 columns at a time.
     """
-    y = zeros.to(gl.float32)
-    blocks = gl.cdiv(w.shape[1], WIDTH)
-    accs = zeros, zeros
-    x_next, w_next = _load_pair(x_scales, 0, blocks), _load_pair(w_scales, 0, blocks)
-    for first in range(0, blocks, 2):
-        stages, pending = (), ()
-        for i in gl.static_range(2):
-            stages += (acquire(ring, step + i),)
-            pending += (_start(ring, stages[i], x, w, accs[i], HALF, False),)
-        x_pair, w_pair = x_next, w_next
-        x_next, w_next = _load_pair(x_scales, first + 2, blocks), _load_pair(w_scales, first + 2, blocks)
-        accs = ()
-        for i in gl.static_range(2):
-            factor = 1.0
-            if w_scales is not None:
-                factor = gl.convert_layout(w_pair[i], gl.SliceLayout(0, y.type.layout))[None, :]
-            if x_scales is not None:
-                factor *= x_pair[i][:, None]
-            accs += (hopper.warpgroup_mma_wait(1 - i, (pending[i],)),)
-            release(ring, stages[i])
-            y = gl.fma(accs[i].to(gl.float32), factor, y)
-        step += 2
-    return step, y
+    PARTS: gl.constexpr = right.block_type.shape[0] // acc.shape[1]
+    ys = (acc.to(gl.float32),) * PARTS
+    last = gl.cdiv(right.shape[1], WIDTH) - 1
+    following = gl.load(scales)
+    for i in range(last + 1):
+        scale, following = following, gl.load(scales + gl.minimum(i + 1, last))
+        stage = acquire(ring, step)
+        a = block(ring[0], left, stage, 2, HALF)
+        sums = ()
+        for part in gl.static_range(PARTS):
+            acc = hopper.warpgroup_mma(
+                a, block(ring[1], right, stage, PARTS, part).permute((1, 0)), acc, use_acc=False
+            )
+            if part == PARTS - 1:
+                release(ring, stage)
+            sums += (gl.fma(acc.to(gl.float32), scale[:, None], ys[part]),)
+        ys = sums
+        step += 1
+    if PARTS == 1:
+        return step, ys[0]
+    else:
+        return step, gl.join(ys[0], ys[1]).permute((0, 2, 1)).reshape((ROWS, 2 * acc.shape[1]))
