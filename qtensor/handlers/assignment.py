@@ -23,7 +23,10 @@ def copy_(w: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
         return w
     if getattr(source, "up", None) is not None:  # rounding to nearest would erase the adapter
         return edit(aten.copy_.default, (w, source), {}, update=True, outputs=[w])
-    return w if not w._partial and _copy_values(owner(w), source) else NotImplemented
+    # Rows that share only an adapter can leave it, where an edit would have to cancel it in their codes.
+    whole = owner(w)
+    replaceable = whole is w or w.up is not None
+    return w if replaceable and _copy_values(w, source) else NotImplemented
 
 
 def _copy_values(w: QuantizedTensor, source: Tensor) -> bool:

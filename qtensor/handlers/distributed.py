@@ -27,10 +27,11 @@ def collective(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return result
 
     tensors = [tensor for tensor in tree_leaves((args, kwargs)) if isinstance(tensor, Tensor)]
-    first = tensors[0]
-    if op.overloadpacket.__name__ not in ("broadcast_", "scatter_") or not isinstance(first, QuantizedTensor):
+    first: Any = tensors[0]
+    moves = op.overloadpacket.__name__ in ("broadcast_", "scatter_") and isinstance(first, QuantizedTensor)
+    if not moves or not caller("distributed.tensor._collective_utils"):  # another rank may hold floats
         return writes.edit(run, args, kwargs, update=False, outputs=tensors)
-    # These only move bytes, so they move codes. `first` is the output.
+    # DTensor is distributing a weight that every rank holds as INT8. `first` is the output.
     staged = {id(tensor): _like(first).copy_(tensor) for tensor in tensors}
 
     def move(i: int) -> Any:

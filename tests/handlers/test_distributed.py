@@ -15,6 +15,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
     get_model_state_dict,
     set_model_state_dict,
 )
@@ -186,10 +187,19 @@ def ddp_keeps_the_codes(case, folder):
 def collectives_take_effect(case, folder):
     w = build(case, seed=dist.get_rank())[0].weight.data
     dist.broadcast(w, 0)
-    assert torch.equal(w.dequantize(), build(case)[0].weight.dequantize())
+    assert error(w, build(case)[0].weight) < 0.015
     expected = w.dequantize() * dist.get_world_size()
     dist.all_reduce(w)
     assert error(w, expected) < 0.015
+
+
+def rank_0_broadcasts_a_full_state_dict(case, folder):
+    """The other ranks receive it into float buffers."""
+    model, single = sharded(other_weights(case)), build(case)
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    set_model_state_dict(model, {} if dist.get_rank() else single.state_dict(), options=options)
+    with torch.no_grad(), qtensor.no_fallback():
+        assert error(model(tokens()), single(tokens())) < 0.02
 
 
 def checkpoint_saves(case, folder):
@@ -240,6 +250,7 @@ SCENARIOS = [
     tensor_parallel_is_close_to_one_process,
     ddp_keeps_the_codes,
     collectives_take_effect,
+    rank_0_broadcasts_a_full_state_dict,
     checkpoint_saves,
     checkpoint_of_two_ranks_loads,
     fsdp_loads_from_meta,
