@@ -151,6 +151,14 @@ def test_checkpointed(name):
     assert_matches(got, gradients(call, w, t))
 
 
+def test_inductor_with_the_fusion_pass():
+    torch.compiler.reset()
+    w, t, call = weight("adapter", (N, K)), tensors(), CALLS["everything"][1]
+    assert_matches(
+        gradients(torch.compile(call, fullgraph=True), w, t), gradients(call, w.dequantize(), t), 1e-4
+    )
+
+
 def test_checkpointed_reentrant_and_inside_compiled_code():
     torch.compiler.reset()
     w, x = weight(shape=(N, K)), torch.randn(5, K, requires_grad=True)
