@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from qtensor.checkpoint.models import refuse_adapters
 from qtensor.layers import Layer, Patterns, choose_layouts, find_layers
 from qtensor.layouts import ConvRot, Layout
 from qtensor.report import LayerReport, Report
@@ -33,7 +34,7 @@ def quantize_(
     choices = choose_layouts(model, layers, layout, include, exclude, rules or {}, embeddings)
     for layer, choice in zip(layers, choices, strict=True):
         if isinstance(choice, Layout):
-            _check_values(layer)
+            check_finite(layer.weight, layer.name)
     rows = []
     for layer, choice in zip(_progress(layers, "Quantizing"), choices, strict=True):
         row = LayerReport(layer.name, tuple(layer.weight.shape), None, "", *[layer.weight.nbytes] * 2)
@@ -58,15 +59,15 @@ def quantize_weight(w: Tensor, layout: Layout, transposed: bool) -> Tensor:
 
 def dequantize_(model: nn.Module) -> None:
     """Replace every INT8 weight with the frozen float tensor that it stands for. Ties are kept."""
+    refuse_adapters(model)
     for layer in _progress(find_layers(model, every_quantized=True), "Dequantizing"):
         if isinstance(layer.weight, QuantizedTensor):
             layer.set_weight(layer.weight.dequantize().contiguous())
 
 
-def _check_values(layer: Layer) -> None:
-    weight = layer.weight.detach()
-    if not weight.is_meta and not torch.stack(weight.aminmax()).isfinite().all():
-        raise ValueError(f"the weight of {layer.name!r} holds NaN or Inf; nothing was quantized")
+def check_finite(weight: Tensor, name: str) -> None:
+    if not weight.is_meta and not torch.stack(weight.detach().aminmax()).isfinite().all():
+        raise ValueError(f"the weight of {name!r} holds NaN or Inf, so it cannot be quantized")
 
 
 def _progress(layers: list[Layer], action: str) -> Iterable[Layer]:

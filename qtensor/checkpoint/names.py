@@ -17,7 +17,7 @@ _QKV = (
 )
 _KV = tuple(names[1:] for names in _QKV)
 # Layers that stack whole projections by rows. `query_key_value` interleaves heads, so it is not here.
-_FUSED: dict[str, tuple[tuple[str, ...], ...]] = {
+FUSED: dict[str, tuple[tuple[str, ...], ...]] = {
     **dict.fromkeys(("qkv", "to_qkv", "qkv_proj"), _QKV),
     **dict.fromkeys(("kv", "to_kv", "kv_proj"), _KV),
     "to_added_qkv": (("add_q_proj", "add_k_proj", "add_v_proj"),),
@@ -29,7 +29,7 @@ _FUSED: dict[str, tuple[tuple[str, ...], ...]] = {
 def split_names(layer: str, available: Container[str], suffix: str = "") -> list[str] | None:
     """The layers, in row order, that the fused `layer` stands for, if all are `available` with `suffix`."""
     last = layer.rpartition(".")[2]
-    options = ([layer.removesuffix(last) + name + suffix for name in names] for names in _FUSED.get(last, ()))
+    options = ([layer.removesuffix(last) + name + suffix for name in names] for names in FUSED.get(last, ()))
     return next((names for names in options if all(name in available for name in names)), None)
 
 

@@ -1,0 +1,68 @@
+"""qtensor as a torchao config, and torchao's INT8 weights as qtensor's."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torchao.core.config import AOBaseConfig
+from torchao.quantization import Int8Tensor
+from torchao.quantization.transform_module import register_quantize_module_handler
+
+from qtensor.layers import find_layers
+from qtensor.layouts import BlockWiseINT8, ConvRot, Layout, TensorWiseINT8
+from qtensor.quantize import check_finite
+from qtensor.tensor import QuantizedTensor
+
+
+@dataclass
+class QTensorConfig(AOBaseConfig):
+    """For `torchao.quantization.quantize_` and `FqnToConfig`. torchao chooses the layers."""
+
+    layout: Layout = ConvRot()
+
+
+@register_quantize_module_handler(QTensorConfig)
+def _quantize_module(
+    module: nn.Module, config: QTensorConfig, *, parameter_name: str = "weight"
+) -> nn.Module:
+    weight = getattr(module, parameter_name)
+    if not isinstance(weight, QuantizedTensor):
+        check_finite(weight, f"{type(module).__name__}.{parameter_name}")
+        setattr(
+            module, parameter_name, nn.Parameter(QuantizedTensor.from_float(weight, config.layout), False)
+        )
+    return module
+
+
+def from_torchao_(model: nn.Module) -> None:
+    """Replace each `Int8Tensor` weight with a `QuantizedTensor` of the same codes and scales.
+
+    Weight-only layers stay weight-only. If any weight cannot be kept exactly, nothing changes.
+    """
+    layers = [layer for layer in find_layers(model) if isinstance(layer.weight, Int8Tensor)]
+    if not layers:
+        raise ValueError("the model has no torchao Int8Tensor weight")
+    weights = [_converted(layer.weight, layer.name) for layer in layers]
+    for layer, weight in zip(layers, weights, strict=True):
+        layer.set_weight(weight)
+
+
+def _converted(w: Any, name: str) -> QuantizedTensor:
+    N, K = w.shape
+    rows, columns = w.block_size
+    zero_point = getattr(w, "zero_point", None)
+    if (zero_point is not None and zero_point.any()) or getattr(w, "act_pre_scale", None) is not None:
+        raise ValueError(f"{name!r} has zero points or an input pre-scale; dequantize it, then quantize_")
+    activations = "float" if w.act_quant_kwargs is None else "row"
+    scale = w.scale.to(torch.float32).reshape(N // rows, K // columns)
+    if (rows, columns) == (N, K):
+        return QuantizedTensor.from_qdata(
+            w.qdata, scale.reshape(()), TensorWiseINT8(activations=activations), w.dtype
+        )
+    layout = (
+        TensorWiseINT8(True, activations=activations)
+        if columns == K
+        else BlockWiseINT8(columns, activations=activations)
+    )
+    return QuantizedTensor.from_qdata(w.qdata, scale.repeat_interleave(rows, 0), layout, w.dtype)
