@@ -127,6 +127,17 @@ def test_loaded_tensors_outlive_the_file_and_are_aligned(path):
         assert all(part.is_contiguous() and part.data_ptr() % 16 == 0 for part in parts)
 
 
+@pytest.mark.parametrize("inference", [False, True])
+def test_tensor_of_several_chunks(inference, path):
+    model, loaded = nn.Linear(1025, 2049), on_meta(lambda: nn.Linear(1025, 2049))
+    with torch.inference_mode(inference):
+        qtensor.load_(loaded, qtensor.save(model, path))
+    assert_same(loaded.state_dict(), model.state_dict())
+    assert (
+        loaded.weight.data_ptr() % 64 == 0 and loaded.weight.untyped_storage().nbytes() == model.weight.nbytes
+    )
+
+
 def test_shards_replace_a_file_and_a_file_replaces_shards(path):
     first, second = quantized(), quantized()
     qtensor.save(first, path)
