@@ -17,7 +17,7 @@ from qtensor.checkpoint.stored import CPU, Stored, as_dtype, derive, group_ties
 from qtensor.checkpoint.writer import destination, write
 from qtensor.layers import MIN_SIDE, Patterns, checked_patterns
 from qtensor.layouts import BlockWiseINT8, ConvRot, Layout
-from qtensor.report import Report
+from qtensor.report import LayerReport, Report
 from qtensor.tensor import QuantizedTensor
 
 _BLOCK_LIST = re.compile(r"(blocks?|layers?|(^|\.)h)\.\d+\.", re.IGNORECASE)
@@ -60,8 +60,7 @@ def convert(
             new = _converted(stored, None if reason else _target_layout(stored, layout), catalog.dtype)
         new = new if activations is None else with_activations(new, activations)
         tensors |= dict.fromkeys(keys, _on(work, new))
-        before = replace(stored, requantized=new.requantized)
-        rows.append(layer_report(keys[0], before, new.template, "" if stored.format else reason))
+        rows.append(_row(keys[0], stored, new, reason))
     if not any(row.layout for row in rows):
         raise CheckpointError(
             f"{catalog.name}: no layer would be INT8; layers outside repeated blocks need --include, and "
@@ -121,6 +120,11 @@ def _converted(stored: Stored, layout: Layout | None, dtype: torch.dtype) -> Sto
         return as_dtype(QuantizedTensor.from_float(w, layout), dtype)
 
     return replace(derive(quantize, stored), requantized=True)
+
+
+def _row(key: str, old: Stored, new: Stored, reason: str) -> LayerReport:
+    before = replace(old, requantized=new.requantized)
+    return layer_report(key, before, new.template, "" if old.format else reason)
 
 
 def _on(device: torch.device, stored: Stored) -> Stored:

@@ -233,6 +233,13 @@ def test_sdnq_with_zero_point_low_rank_and_a_rotation_of_its_own(matmul, read):
     )
 
 
+@pytest.mark.parametrize("scale", ["weight_scale", "scale"])
+def test_side_file_of_another_tool_is_not_ignored(scale, read):
+    side = {"config.json": {"quantization_config": {"quant_method": "quarot"}}}
+    with pytest.raises(CheckpointError, match="quant_method 'quarot'"):
+        read({"weight": CODES, scale: ROWS}, side=side)
+
+
 def test_ai_toolkit_and_onetrainer(read):
     parts = {"cr8_qdata": CODES, "cr8_scales": ROWS.flatten().view(torch.uint8)}
     header = {"aitk_quantization": json.dumps({"modules": {"fc": {"attrs": {"cr8_rot_size": 16}}}})}

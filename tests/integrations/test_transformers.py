@@ -60,6 +60,15 @@ def test_saved_folder_opens_with_load_(tmp_path):
     assert not any(isinstance(p, QuantizedTensor) for p in model.dequantize().parameters())
 
 
+def test_gpt2_round_trips_through_one_file_and_stays_int8(tmp_path):
+    model, loaded, tokens = MODELS["gpt2"]().eval(), on_meta(MODELS["gpt2"]).eval(), torch.tensor([[5, 6, 7]])
+    qtensor.quantize_(model)
+    qtensor.load_(loaded, qtensor.save(model, tmp_path / "gpt2.safetensors"))
+    assert loaded.lm_head.weight is loaded.transformer.wte.weight
+    with qtensor.no_fallback():
+        assert torch.equal(loaded(tokens).logits, model(tokens).logits)
+
+
 def test_non_finite_weight_is_an_error(tmp_path):
     model = MODELS["llama"]()
     model.model.layers[0].mlp.up_proj.weight.data[0, 0] = torch.nan

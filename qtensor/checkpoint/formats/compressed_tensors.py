@@ -32,7 +32,9 @@ def _decode(source: Source, marked: bool, layer: Parts) -> Stored:
         raise ValueError("its marker is missing while other layers have one, so its rotation is unknown")
     config = source.quantization_config
     format, scheme = "unmarked", {"input_activations": True}
-    if config.get("quant_method") == "compressed-tensors":
+    if config:
+        if (method := config.get("quant_method")) != "compressed-tensors":
+            raise ValueError(f"unknown format: its side file has the quant_method {method!r:.80}")
         if config.get("transform_config"):
             raise ValueError("its transform_config names a rotation that qtensor cannot undo")
         format, scheme = "compressed-tensors", _scheme(config, layer.stem[:-1])

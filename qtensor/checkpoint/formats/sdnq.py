@@ -29,7 +29,9 @@ def find(source: Source, pool: dict[str, Stored]) -> Found:
 
 def _decode(source: Source, layer: Parts) -> Stored:
     codes, scale = layer.take("weight", (*CODES, torch.uint8)), layer.floats("scale")
-    if source.quantization_config.get("quant_method") != "sdnq":
+    if (method := source.quantization_config.get("quant_method")) != "sdnq":
+        if source.quantization_config:
+            raise ValueError(f"unknown format: its side file has the quant_method {method!r:.80}, not 'sdnq'")
         if not scale.shape and codes.dtype in CODES:  # OneTrainer's layers; SDNQ's scales keep their axes
             return weight("onetrainer", codes, per_row(scale, matrix_shape(codes)[0]))
         raise ValueError(
