@@ -1,5 +1,7 @@
 """Every kernel, compiled for each supported GPU without running it."""
 
+import inspect
+
 import pytest
 import torch
 
@@ -72,3 +74,15 @@ def test_the_quantizer_compiles(arch):
     ]
     for launch in launches:
         assert "global" in assembly(launch, arch)
+
+
+def test_the_parts_of_tritons_launcher_that_a_relaunch_uses_are_in_place():
+    from triton.backends.amd.driver import HIPLauncher
+    from triton.backends.nvidia.driver import CudaLauncher, wrap_handle_tensordesc
+
+    wrapped = wrap_handle_tensordesc(print, {"x": "tensordesc<i8[128, 128]>"}, [{}])
+    assert inspect.getclosurevars(wrapped).nonlocals["launcher"] is print
+    assert all(
+        "self.launch(" in inspect.getsource(launcher.__call__) for launcher in (CudaLauncher, HIPLauncher)
+    )
+    assert torch.cuda._exchange_device(-1) == torch.cuda._maybe_exchange_device(-1) == -1

@@ -1,0 +1,24 @@
+import random
+
+import pytest
+
+tiles = pytest.importorskip("qtensor.backends.triton.tiles")
+
+
+@pytest.mark.parametrize(
+    "tables", [tiles.PORTABLE, tiles.ROCM, tiles.HOPPER], ids=["portable", "rocm", "hopper"]
+)
+def test_a_plan_covers_each_row_once_with_tiles_from_the_table(tables):
+    rng = random.Random(0)
+    for _ in range(2000):
+        table, planes = rng.choice(list(tables.values())), rng.choice([1, 2])
+        M, widths = int(2 ** rng.uniform(0, 17)), [rng.randint(1, 20000) for _ in range(rng.randint(1, 4))]
+        shared, plan = tiles.choose(table, M, planes, widths, 132)
+        assert {shared, *(tile for tile, _ in plan)} <= set(table)
+        assert [0, *(rows.stop for _, rows in plan)] == [*(rows.start for _, rows in plan), M]
+        assert all(rows and (tile.hopper or len(rows) == M) for tile, rows in plan)
+
+
+def test_a_short_last_wave_takes_narrow_tiles():
+    _, plan = tiles.choose(tiles.HOPPER["int8"], 4608, 1, [3072], 132)
+    assert [(tile.n, rows) for tile, rows in plan] == [(256, range(4224)), (128, range(4224, 4608))]

@@ -1,0 +1,112 @@
+"""Patterns that match, patterns that almost do, and how the pass is installed."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._inductor import config
+
+import qtensor
+from qtensor import ConvRot, QuantizedTensor
+from tests.fusion.support import passes_only, spy_on_fusion
+from tests.support import error
+
+C = 256
+
+
+def norm(x):
+    return F.layer_norm(x, (C,))
+
+
+PLAIN = ["none > 1"]
+CASES = {
+    "gelu": (lambda f, x, s: f(F.gelu(x)), ["gelu > 1"]),
+    "geglu": (lambda f, x, s: f(x * F.gelu(x.flip(0))), ["geglu > 1"]),
+    "rms_norm": (lambda f, x, s: f(F.rms_norm(x, (C,), s[0, 0], 0.5)), ["rms_norm weight > 1"]),
+    "commuted": (
+        lambda f, x, s: f(s + (s + 1) * norm(x)) * s + x,
+        ["layer_norm scale shift > 1 gate residual"],
+    ),
+    "five siblings": (lambda f, x, s: torch.cat([f(x) for _ in range(5)]), ["none > 4", *PLAIN]),
+    "second user of the norm": (lambda f, x, s: torch.cat([f(n := norm(x)), n]), PLAIN),
+    "second user inside": (lambda f, x, s: torch.cat([f((n := norm(x)) * (1 + s)), n]), PLAIN),
+    "second user of the output": (lambda f, x, s: torch.cat([(y := f(x)) + x, y]), PLAIN),
+    "norm over two axes": (lambda f, x, s: f(F.layer_norm(x, x.shape[1:])), PLAIN),
+    "rms over tokens": (lambda f, x, s: f(x * (x.pow(2).mean(1, keepdim=True) + 1).rsqrt()), PLAIN),
+    "rms of another tensor": (
+        lambda f, x, s: f(x * (x.flip(0).pow(2).mean(-1, keepdim=True) + 1).rsqrt()),
+        PLAIN,
+    ),
+    "another constant": (lambda f, x, s: f(x * 0.5 * (1 + torch.erf(x * 0.5))), PLAIN),
+    "two plus scale": (lambda f, x, s: f(norm(x) * (2 + s)), ["layer_norm weight > 1"]),
+    "shift before scale": (lambda f, x, s: f((norm(x) + s) * (1 + s)), PLAIN),
+    "scaled shift": (lambda f, x, s: f(torch.add(norm(x), s, alpha=3)), PLAIN),
+    "rounded to fp8": (lambda f, x, s: f(norm(x).to(torch.float8_e5m2).to(x.dtype)), PLAIN),
+    "float64 factor": (lambda f, x, s: f((norm(x) * s.double()).to(x.dtype)), PLAIN),
+    "broadcast gate input": (lambda f, x, s: f(F.silu(s) * x), PLAIN),
+    "cat of tokens": (lambda f, x, s: f(torch.cat([x, F.gelu(x)], 1)), PLAIN),
+    "cat inside a group": (lambda f, x, s: f(torch.cat([x[..., :64], F.gelu(x[..., 64:])], -1)), PLAIN),
+    "subtracted": (lambda f, x, s: x - f(x), PLAIN),
+    "scaled residual": (lambda f, x, s: torch.add(f(x), x, alpha=2), PLAIN),
+    "squared": (lambda f, x, s: (y := f(x)) * y + x, PLAIN),
+    "wider residual": (lambda f, x, s: f(x) + torch.stack([x, -x]), PLAIN),
+    "fp32 stream": (lambda f, x, s: x.float().exp() + f(x), ["none > 1 residual"]),
+    "fp32 sum kept": (lambda f, x, s: x + f(x) * s.float(), PLAIN),
+    "both addends": (lambda f, x, s: f(x) + f(x.flip(0)), ["none > 1 residual", *PLAIN]),
+    "input edited later": (lambda f, x, s: f(x) + x.mul_(2), ["none > 1 residual"]),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+@torch.no_grad()
+def test_a_case_folds_as_listed_and_stays_right(name, monkeypatch):
+    graphs, (case, layers) = spy_on_fusion(monkeypatch), CASES[name]
+    # Weight-only, so that a wrong fold is not lost in the rounding of the input.
+    weight = QuantizedTensor.from_float(torch.randn(C, C).half() / 16, ConvRot(activations="float"))
+    x, s = torch.randn(2, 6, C).half(), torch.randn(2, 1, C).half()
+
+    def run(x, s):
+        return case(lambda x: F.linear(x, weight), x, s)
+
+    got, expected = torch.compile(run, fullgraph=True, backend=passes_only)(x.clone(), s), run(x, s)
+    assert got.dtype == expected.dtype and error(got, expected) < 2e-3
+    assert list(map(sorted, graphs)) == [sorted(layers)]
+
+
+@torch.no_grad()
+def compile_and_check(**options):
+    weight, x = QuantizedTensor.from_float(torch.randn(32, 64)), torch.randn(5, 64)
+    compiled = torch.compile(lambda x: F.linear(F.silu(x), weight), fullgraph=True, **options)
+    assert error(compiled(x), F.linear(F.silu(x), weight)) < 1e-3
+
+
+def test_the_pass_runs_in_another_thread_and_with_a_mode(monkeypatch):
+    graphs = spy_on_fusion(monkeypatch)
+    with ThreadPoolExecutor(1) as pool, config.patch(force_disable_caches=True):
+        pool.submit(compile_and_check, mode="max-autotune-no-cudagraphs").result()
+    assert graphs == [["silu > 1"]]
+
+
+def test_the_pass_can_be_switched_off_and_keeps_the_users_own(monkeypatch):
+    graphs, seen = spy_on_fusion(monkeypatch), []
+    monkeypatch.setattr(config, "post_grad_custom_pre_pass", lambda graph: seen.append(len(graphs)))
+    compile_and_check()
+    torch.compiler.reset()
+    qtensor.fusion.set_enabled(False)
+    try:
+        compile_and_check()
+    finally:
+        qtensor.fusion.set_enabled(True)
+    assert graphs == [["silu > 1"]] and seen == [0, 1]
+
+
+@torch.no_grad()
+def test_the_disk_cache_tells_layouts_apart():
+    w, x = torch.randn(32, 256), torch.randn(5, 256)
+    for layout in ConvRot(256), ConvRot(64), ConvRot(64, activations="float"), ConvRot(256):
+        torch.compiler.reset()
+        weight = QuantizedTensor.from_float(w, layout)
+        assert torch.equal(
+            torch.compile(lambda x, w: F.linear(x, w), fullgraph=True)(x, weight), F.linear(x, weight)
+        )

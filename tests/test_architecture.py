@@ -1,0 +1,86 @@
+"""Imports run one way, and private hooks stay where they are."""
+
+import ast
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ROOT
+
+# Each may import those after it.
+ORDER = [
+    "__main__",
+    "cli",
+    "integrations",
+    "analysis",
+    "lora",
+    "quantize",
+    "checkpoint",
+    "layers",
+    "report",
+    "fusion",
+    "handlers",
+    "rounding",
+    "lazy",
+    "tensor",
+    "sharding",
+    "dispatch",
+    "layouts",
+    "ops",
+    "backends",
+]
+CONFINED = {
+    "torch._inductor": "fusion/inductor.py",
+    "triton": "backends/triton/",
+    "triton.backends": "backends/triton/relaunch.py",
+    **dict.fromkeys(
+        ["diffusers", "transformers", "torchao", "comfy_kitchen", "accelerate", "peft"], "integrations/"
+    ),
+}
+PACKAGE = ROOT / "qtensor"
+FILES = sorted(
+    path.relative_to(PACKAGE).as_posix() for path in PACKAGE.rglob("*.py") if path != PACKAGE / "__init__.py"
+)
+
+
+def imports(file):
+    for node in ast.walk(ast.parse((PACKAGE / file).read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_run_one_way():
+    for file in FILES:
+        allowed = ORDER[ORDER.index(file.removesuffix(".py").split("/")[0]) :]
+        for name in imports(file):
+            assert name.split(".")[0] != "qtensor" or f"{name}.".split(".")[1] in allowed, (
+                f"{file} imports {name}"
+            )
+
+
+@pytest.mark.parametrize(("package", "home"), CONFINED.items())
+def test_a_dependency_stays_in_its_module(package, home):
+    users = [file for file in FILES if any(f"{name}.".startswith(f"{package}.") for name in imports(file))]
+    assert all(file.startswith(home) for file in users), users
+
+
+def test_importing_is_silent_and_light_and_the_main_job_needs_no_triton(tmp_path):
+    program = f"""
+import sys, torch
+sys.modules["triton"] = None
+import qtensor
+heavy = {[*CONFINED, "torch._dynamo", "sympy", "matplotlib"]}
+assert not [name for name in heavy if sys.modules.get(name)] and not torch.cuda.is_initialized()
+model, x = torch.nn.Linear(64, 64), torch.randn(3, 64)
+qtensor.quantize_(model)
+fresh = torch.nn.Linear(64, 64, device="meta")
+qtensor.load_(fresh, qtensor.save(model, sys.argv[1]))
+assert torch.equal(fresh(x), model(x))
+"""
+    run = subprocess.run(
+        [sys.executable, "-c", program, tmp_path / "m.safetensors"], cwd=ROOT, capture_output=True, text=True
+    )
+    assert (run.returncode, run.stdout, run.stderr) == (0, "", "")
