@@ -122,6 +122,42 @@ def fused():
         )
 
 
+@torch.enable_grad()
+def forward_and_backward(x, grad, w):
+    x = x.detach().requires_grad_()
+    return torch.autograd.grad(F.linear(x, w), x, grad)
+
+
+def interfaces():
+    """Each way to call a layer, and the other operations that a model does with its weights."""
+    import comfy_kitchen
+
+    from qtensor.integrations.comfy_kitchen import register
+
+    for M, N, K in (3, 2560, 1280), (5000, 6144, 2560):
+        sets = weights(N, K, qtensor=ConvRot())
+        x, bias, y, ids = randn(M, K), randn(N), randn(M, N), torch.randint(N, (M,), device=DEVICE)
+        calls = {
+            "mm": lambda w, x=x: torch.mm(x, w.t()),
+            "addmm": lambda w, x=x, y=y: torch.addmm(y, x, w.t(), alpha=2),
+            "matmul": lambda w, x=x: x[None] @ w.t(),
+            "weight @ x": lambda w, x=x: w @ x.t(),
+            "embedding": partial(F.embedding, ids),
+            "backward": partial(forward_and_backward, x, y),
+        }
+        for name, call in calls.items():
+            race((name, M, N, K), {label: (call, ws) for label, ws in sets.items()})
+        run, theirs = partial(F.linear, x, bias=bias), [peers.kitchen_weight(w) for w in sets["bfloat16"]]
+        priority = comfy_kitchen.registry.selection_state()[0]
+        for label, choose in (
+            ("ck on qtensor", register),
+            ("ck", partial(comfy_kitchen.set_backend_priority, list(priority))),
+        ):
+            choose()
+            race((M, N, K), {label: (run, theirs)})
+            show(("host", M, N, K), host_microseconds({label: partial(run, theirs[0])}, calls=50))
+
+
 def host():
     for M, N, K in (16, 2048, 2048), (512, 2048, 2048):
         x, bias = randn(1, M, K), randn(N)
@@ -165,7 +201,18 @@ def cpu():
         show((M, N, K), device_microseconds({name: partial(m, x) for name, m in models.items()}, 0.3, 5))
 
 
-SUITES = [large, other_models, few_rows, dtypes_and_odd_sizes, modes, fused, host, quantize, memory]
+SUITES = [
+    large,
+    other_models,
+    few_rows,
+    dtypes_and_odd_sizes,
+    modes,
+    fused,
+    interfaces,
+    host,
+    quantize,
+    memory,
+]
 
 if __name__ == "__main__":
     suites = {suite.__name__: suite for suite in (SUITES if DEVICE == "cuda" else [cpu])}

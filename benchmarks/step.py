@@ -15,12 +15,39 @@ from multiprocessing import get_context
 from pathlib import Path
 
 import torch
+from safetensors.torch import save_file
 
 import qtensor
 from benchmarks import models, peers
 from benchmarks.timing import host_microseconds, kernel_milliseconds, peak_mib, wall_seconds
 
+
+def with_lora(model):
+    """INT8, with a LoRA of rank 32 on every INT8 layer. It is too small to show in the error."""
+    tensors = {}
+    for layer in qtensor.quantize_(model).layers:
+        if layer.layout:
+            tensors[f"{layer.name}.lora_A.weight"] = torch.randn(32, layer.shape[1]) * 1e-3
+            tensors[f"{layer.name}.lora_B.weight"] = torch.randn(layer.shape[0], 32) * 1e-3
+    with tempfile.TemporaryDirectory() as folder:
+        save_file(tensors, Path(folder) / "lora.safetensors")
+        qtensor.load_lora_(model, Path(folder) / "lora.safetensors")
+
+
+def unfused(model):
+    qtensor.fusion.set_enabled(False)
+    qtensor.quantize_(model)
+
+
+def kitchen_on_qtensor(model):
+    from qtensor.integrations.comfy_kitchen import register
+
+    register()
+    peers.comfy_kitchen(model)
+
+
 CONTENDERS = {"bf16": id, "qtensor": qtensor.quantize_, **peers.PEERS}
+VARIANTS = {variant.__name__: variant for variant in (with_lora, unfused, kitchen_on_qtensor)}
 
 _step = None  # of the contender that this process holds
 
@@ -33,7 +60,7 @@ def prepare(model_name, contender, compiled, sizes, cache):
     contender, _, mode = contender.partition(":")
     model, _step = models.build(model_name, "cuda", **sizes)
     expected = _step().float()
-    CONTENDERS[contender](model)
+    (CONTENDERS | VARIANTS)[contender](model)
     if mode:
         model.compile(fullgraph=True, mode=mode)
     elif compiled:
@@ -87,8 +114,8 @@ def run(cases, sizes):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=["flux"], choices=models.MODELS)
-    parser.add_argument("--eager", nargs="*", default=list(CONTENDERS), metavar="CONTENDER")
-    parser.add_argument("--compiled", nargs="*", default=list(CONTENDERS), metavar="CONTENDER")
+    parser.add_argument("--eager", nargs="*", default=list(CONTENDERS), help=f"also {list(VARIANTS)}")
+    parser.add_argument("--compiled", nargs="*", default=list(CONTENDERS), help=f"also {list(VARIANTS)}")
     parser.add_argument("--tokens", type=int, default=4096)
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--json", type=Path, help="where to write the results, with the time of each kernel")

@@ -114,7 +114,7 @@ class _Meter:
 
 def _summary(errors: dict[str, dict[str, float]], modes: dict[str, str | None], unreached: int) -> str:
     worst = sorted(errors, key=lambda name: -errors[name]["row"])[:_WORST]
-    rows = [("layer", *ACTIVATION_MODES, "chosen", "")]
+    rows: list[tuple[str, ...]] = [("layer", *ACTIVATION_MODES, "chosen", "")]
     for name in worst:
         share = errors[name]["row"] / (errors[worst[0]]["row"] or 1)
         bar = "#" * round(30 * share) if share <= 1 else ""

@@ -1,7 +1,7 @@
 """Merges layers that share an input, then folds what precedes and follows each into its arguments."""
 
 import operator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
@@ -68,7 +68,7 @@ def _merge_siblings(graph: fx.Graph) -> None:
             leader, source, linear._replace(weights=split(leader.args)[1].weights + linear.weights)
         )
         for user in list(node.users):
-            user.args = (leader, user.args[1] + len(value(leader)))
+            user.args = (leader, cast(int, user.args[1]) + len(value(leader)))
         leader.meta["val"] = [*value(leader), *value(node)]
         graph.erase_node(node)
 

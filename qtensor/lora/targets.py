@@ -11,8 +11,17 @@ from qtensor.lora.reader import Factors
 
 Shapes = dict[str, tuple[int, int]]  # (N, K) by layer name
 
-_PREFIXES = ("", "base_model.model.", "transformer.", "diffusion_model.", "model.diffusion_model.", "unet.")
-_PREFIXES += ("lora_unet_", "lora_transformer_", "lycoris_")
+_PREFIXES = (
+    "",
+    "base_model.model.",
+    "transformer.",
+    "diffusion_model.",
+    "model.diffusion_model.",
+    "unet.",
+    "lora_unet_",
+    "lora_transformer_",
+    "lycoris_",
+)
 
 # From the names in FLUX.1's and Wan's own code, which kohya and ComfyUI use, to those in diffusers.
 _ORIGINAL_NAMES = {
@@ -76,7 +85,7 @@ class _Names:
             if name in self.stacks or name in self.parts:
                 return name
         flat = [name.replace(".", "_") for name in bare]
-        for name in flat + [translated for name in flat for translated in _translations(name)]:
+        for name in flat + [new for old in flat for new in _translations(old)]:
             if len(self.flat.get(name, ())) > 1:
                 raise ValueError(f"{written!r} could mean any of {listing(self.flat[name])}")
             if name in self.flat:

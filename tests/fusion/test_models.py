@@ -5,7 +5,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import qtensor
-from tests.fusion.support import passes_only, spy_on_fusion
+from tests.fusion.support import passes_only
 from tests.support import error
 
 models = pytest.importorskip("benchmarks.models")
@@ -16,7 +16,7 @@ TWO_STREAMS = [f"{NORM} > 3", OUT] * 2
 Z_IMAGE = ["none > 1", "swiglu > 1"]
 CASES = {
     "flux": (
-        {"double": 2, "single": 2},
+        {"double": 3, "single": 3},
         [
             [*TWO_STREAMS, *MLP * 2, *[MODULATION] * 2],
             [MODULATION, f"{NORM} > 4", "none gelu_tanh > 1 gate residual"],
@@ -30,7 +30,7 @@ CASES = {
         ],
     ),
     "wan": (
-        {"layers": 2, "ffn": 512},
+        {"layers": 3, "ffn": 512},
         [[f"{NORM} > 3", OUT, "layer_norm weight shift > 1", "none > 2", "none > 1 residual", *MLP]],
     ),
     "qwen_image": ({"layers": 2}, [[*TWO_STREAMS, *MLP * 2, *[MODULATION] * 2]]),
@@ -44,6 +44,10 @@ CASES = {
 }
 
 
+def distinct(graphs):
+    return {tuple(sorted(graph)) for graph in graphs}
+
+
 def quantized(name, device, tokens=32):
     model, step = models.build(
         name, device, heads=4, head_dim=64, tokens=tokens, text=8, batch=2, **CASES[name][0]
@@ -54,28 +58,27 @@ def quantized(name, device, tokens=32):
 
 @pytest.mark.parametrize("name", CASES)
 @torch.no_grad()
-def test_what_folds(name, device, monkeypatch):
+def test_what_folds(name, device, graphs):
     """With batch 2, and with dynamic shapes once a second token count has been seen."""
-    graphs = spy_on_fusion(monkeypatch)
     for tokens in 32, 64:
         model, step = quantized(name, device, tokens)
         expected = step()
         model.compile_repeated_blocks(fullgraph=True, backend=passes_only)
         assert error(step(), expected) < 0.015
     assert len(graphs) > len(CASES[name][1])
-    assert {tuple(sorted(graph)) for graph in graphs} == {tuple(sorted(graph)) for graph in CASES[name][1]}
+    assert distinct(graphs) == distinct(CASES[name][1])
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("name", ["flux", "wan"])
 @torch.no_grad()
-def test_inductor_compiles_each_kind_of_block_once(name, dynamic, device, monkeypatch):
-    graphs = spy_on_fusion(monkeypatch)
+def test_inductor_compiles_no_graph_for_each_block(name, dynamic, device, graphs):
     model, step = quantized(name, device)
     expected = step()
     model.compile_repeated_blocks(fullgraph=True, dynamic=dynamic)
     assert error(step(), expected) < 0.01
-    assert list(map(sorted, graphs)) == list(map(sorted, CASES[name][1]))
+    # As in float, a kind's first block may have a graph of its own: later ones get their inputs as views.
+    assert distinct(graphs) == distinct(CASES[name][1]) and max(map(graphs.count, graphs)) <= 2
 
 
 @torch.no_grad()

@@ -9,7 +9,7 @@ from torch._inductor import config
 
 import qtensor
 from qtensor import ConvRot, QuantizedTensor
-from tests.fusion.support import passes_only, spy_on_fusion
+from tests.fusion.support import passes_only
 from tests.support import error
 
 C = 256
@@ -60,8 +60,8 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 @torch.no_grad()
-def test_a_case_folds_as_listed_and_stays_right(name, monkeypatch):
-    graphs, (case, layers) = spy_on_fusion(monkeypatch), CASES[name]
+def test_a_case_folds_as_listed_and_stays_right(name, graphs):
+    case, layers = CASES[name]
     # Weight-only, so that a wrong fold is not lost in the rounding of the input.
     weight = QuantizedTensor.from_float(torch.randn(C, C).half() / 16, ConvRot(activations="float"))
     x, s = torch.randn(2, 6, C).half(), torch.randn(2, 1, C).half()
@@ -81,23 +81,23 @@ def compile_and_check(**options):
     assert error(compiled(x), F.linear(F.silu(x), weight)) < 1e-3
 
 
-def test_the_pass_runs_in_another_thread_and_with_a_mode(monkeypatch):
-    graphs = spy_on_fusion(monkeypatch)
-    with ThreadPoolExecutor(1) as pool, config.patch(force_disable_caches=True):
-        pool.submit(compile_and_check, mode="max-autotune-no-cudagraphs").result()
+def test_the_pass_runs_in_another_thread_and_with_a_mode(graphs):
+    uncached = config.patch(fx_graph_cache=False)(compile_and_check)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(uncached, mode="max-autotune-no-cudagraphs").result()
     assert graphs == [["silu > 1"]]
 
 
-def test_the_pass_can_be_switched_off_and_keeps_the_users_own(monkeypatch):
-    graphs, seen = spy_on_fusion(monkeypatch), []
-    monkeypatch.setattr(config, "post_grad_custom_pre_pass", lambda graph: seen.append(len(graphs)))
-    compile_and_check()
-    torch.compiler.reset()
-    qtensor.fusion.set_enabled(False)
-    try:
+def test_the_pass_can_be_switched_off_and_keeps_the_users_own(graphs):
+    seen = []
+    with config.patch(post_grad_custom_pre_pass=lambda graph: seen.append(len(graphs))):
         compile_and_check()
-    finally:
-        qtensor.fusion.set_enabled(True)
+        torch.compiler.reset()
+        qtensor.fusion.set_enabled(False)
+        try:
+            compile_and_check()
+        finally:
+            qtensor.fusion.set_enabled(True)
     assert graphs == [["silu > 1"]] and seen == [0, 1]
 
 

@@ -83,7 +83,7 @@ class Triton:
     def _build(self, codes: Codes, product: Product, epilogue: Epilogue) -> None:
         """On a layer's first call compile all its tiles, so that no later token count has to wait."""
         operands = (*codes, *product, *epilogue)
-        key = (product.qdata.shape, *(t if t is None else (t.dtype, t.shape[-1]) for t in operands))
+        key: Any = (product.qdata.shape, *(t if t is None else (t.dtype, t.shape[-1]) for t in operands))
         key += (codes.qdata.shape[1], len(gemm.gate_operand(epilogue) or ()))
         if key not in self.built:
             launch.build(self.every_launch(codes, product, epilogue), self.device)

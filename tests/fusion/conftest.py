@@ -1,0 +1,31 @@
+import pytest
+import torch
+from torch._inductor import config
+
+from qtensor import ops
+from qtensor.fusion import inductor
+from qtensor.ops.arguments import split
+
+
+def describe(node):
+    """Such as "layer_norm scale shift > 3", or "none > 1 gate residual"."""
+    source, linear = split(node.args)
+    before = {"weight": source.norm_weight, "scale": source.mod_scale, "shift": source.mod_shift}
+    after = {"gate": linear.residual_scale, "residual": linear.residual}
+    words = [source.acts, *(k for k, v in before.items() if v), ">", str(len(linear.projections()))]
+    return " ".join(words + [k for k, v in after.items() if v])
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """A list that receives, for each graph that the pass runs on, the descriptions of its layers."""
+    graphs, fuse = [], inductor.fuse
+
+    def spy(graph, patterns):
+        fuse(graph, patterns)
+        graphs.append([describe(node) for node in graph.find_nodes(op="call_function", target=ops.linear)])
+
+    torch.compiler.reset()
+    monkeypatch.setattr(inductor, "fuse", spy)
+    with config.patch(fx_graph_cache=False), torch._functorch.config.patch(enable_autograd_cache=False):
+        yield graphs
