@@ -1,4 +1,4 @@
-"""Set up `.venv` beside this file, then run the demo (`python run.py demo`) or the tests (`python run.py test`)."""
+"""Set up `.venv` beside this file, then run the demo or the tests. Further arguments go to pytest."""
 
 import argparse
 import subprocess

@@ -1,4 +1,4 @@
-"""Clocks. Contenders take turns, starting from a different one each round, because a card slows as it heats."""
+"""Clocks. Contenders take turns, with another going first each round, because a card slows as it heats."""
 
 import statistics
 import time

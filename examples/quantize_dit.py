@@ -1,4 +1,4 @@
-"""Quantize a FLUX transformer, save it, load it into a meta model, compile it, and print size, error and speed.
+"""Quantize a FLUX transformer, save it, load it, compile it, and print size, error and speed.
 
 The weights are random, so nothing is downloaded. A GPU gets six full-width blocks, and a CPU two narrow ones.
 """

@@ -37,11 +37,11 @@ def analyze(
     exclude: Patterns = None,
     plot: str | PathLike[str] | None = None,
 ) -> Rules:
-    """Give each layer the cheapest `activations` that keeps its error within `budget`, or else leave it float.
+    """Give each layer the cheapest `activations` that keeps its error within `budget`, or leave it float.
 
     `run(model)` makes a few real calls of the float model, which is not changed. A layer's error is the root
-    mean square, over tokens, of its output's relative error. The worst layers are printed, and `plot` names an
-    image file for the error of every layer, which needs matplotlib.
+    mean square, over tokens, of its output's relative error. The worst layers are printed, and `plot` names
+    an image file for the error of every layer, which needs matplotlib.
     """
     if not budget > 0:
         raise ValueError(f"budget is a relative error, such as 0.02, got {budget}")
@@ -76,7 +76,7 @@ def analyze(
 
 
 class _Meter:
-    """Sums one layer's squared errors. It quantizes the weight anew for each call, to hold only one at a time."""
+    """Sums one layer's squared errors. It quantizes the weight for each call, to hold one at a time."""
 
     def __init__(self, layer: Layer, layout: Layout) -> None:
         self.layer, self.layout = layer, layout

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.download
 TEXT = [
     "A lighthouse stands on a rocky coast at dusk, and the waves throw spray over the path below it.",
     "The committee met on Tuesday to review the budget, but postponed its vote until the audit was complete.",
-    "Preheat the oven, fold the flour into the beaten eggs, and bake until the top springs back when pressed.",
+    "Heat the oven, fold the flour into the beaten eggs, and bake until the top springs back when pressed.",
     "Water expands as it freezes, which is why ice floats and why pipes burst during a hard winter.",
 ]
 

@@ -70,3 +70,9 @@ def absmax_scale(x: Tensor) -> Tensor:
     """The scale that maps the largest magnitude along the last axis to 127. NaN and Inf carry over."""
     largest = torch.maximum(x.amax(-1, keepdim=True), -x.amin(-1, keepdim=True))
     return (largest / 127).clamp_(min=MIN_SCALE)
+
+
+def turn_pairs(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """The rotary embedding, on neighbouring columns."""
+    real, imaginary = x.reshape(*x.shape[:-1], -1, 2).unbind(-1)
+    return x * cos + torch.stack([-imaginary, real], -1).flatten(-2) * sin

@@ -62,6 +62,16 @@ class Epilogue(NamedTuple):
     scale: Tensor | None = None
 
 
+class Heads(NamedTuple):
+    """`x` (B, T, H, D) and its norm's weight (D,). `cos` and `sin` (B, tokens, 1, D) span the output."""
+
+    x: Tensor
+    weight: Tensor
+    eps: float
+    cos: Tensor
+    sin: Tensor
+
+
 class BackendError(RuntimeError):
     """The backend cannot run on this device. Raised before it has written any output."""
 
@@ -84,3 +94,6 @@ class Backend(Protocol):
 
     def dequantize(self, qdata: Tensor, scale: Tensor, group_size: int, out: Tensor) -> None:
         """`out = rotate(qdata · scale)`; `qdata` and `out` are (N, K), and `scale` is (N, 1) or (N, K)."""
+
+    def rotary(self, heads: Heads, start: int, out: Tensor) -> None:
+        """Write the normalized, turned heads into contiguous `out`, from token `start` on."""

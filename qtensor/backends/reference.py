@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qtensor.backends import formulas, replay
-from qtensor.backends.operands import BLOCK, EXACT_SPAN, Codes, Epilogue, Product, Prologue
+from qtensor.backends.operands import BLOCK, EXACT_SPAN, Codes, Epilogue, Heads, Part, Product, Prologue
 from qtensor.backends.scratch import row_chunks, scratch_limit, take
 
 # Sums of codes overflow fp16 unless the input is first scaled by this. K then may reach EXACT_SPAN / 2.
@@ -50,6 +50,12 @@ class Reference:
         with torch.autocast(self.device.type, enabled=False):
             for _, rows in row_chunks(1, N, self._tile_elements() // K):
                 out[rows] = formulas.rotate(qdata[rows].float().mul_(scale[rows]), group_size)
+
+    def rotary(self, heads: Heads, start: int, out: Tensor) -> None:
+        replay.abandon()
+        tokens = slice(start, start + heads.x.shape[1])
+        x = formulas.activate(Prologue((Part("rms_norm", heads.x),), heads.eps, heads.weight))
+        out[:, tokens] = formulas.turn_pairs(x, heads.cos[:, tokens], heads.sin[:, tokens])
 
     def gemm(self, codes: Codes, products: list[Product], epilogue: Epilogue) -> None:
         replay.abandon()

@@ -8,13 +8,13 @@ from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.decomposition import select_decomp_table
 
-from qtensor.fusion.patterns import Pattern, trace_patterns
+from qtensor.fusion.patterns import Patterns, trace_patterns
 from qtensor.fusion.rewrite import fuse
 from qtensor.tensor import SOURCE_HASH
 
 
 @cache
-def _patterns() -> list[Pattern]:
+def _patterns() -> Patterns:
     return trace_patterns(select_decomp_table())
 
 

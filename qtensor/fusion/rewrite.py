@@ -4,17 +4,20 @@ import operator
 from typing import Any, cast
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from qtensor import ops
 from qtensor.backends.operands import NORMS
+from qtensor.fusion.attention import fold_rotary
 from qtensor.fusion.patterns import (
     Match,
-    Pattern,
+    Patterns,
     behind_copies,
     is_copy,
+    is_operand,
     kind,
     match,
+    match_modulated,
     narrowest,
     operands,
     same_shape,
@@ -29,12 +32,13 @@ aten = torch.ops.aten
 MAX_MERGED = 4
 
 
-def fuse(graph: fx.Graph, patterns: list[Pattern]) -> None:
+def fuse(graph: fx.Graph, patterns: Patterns) -> None:
     if not _layers(graph):
         return
     _merge_siblings(graph)
     for node in _layers(graph):
         _fold_prologue(node, patterns)
+    fold_rotary(graph, patterns)
     graph.eliminate_dead_code()
     for node in _layers(graph):
         _fold_epilogue(node)
@@ -73,43 +77,7 @@ def _merge_siblings(graph: fx.Graph) -> None:
         graph.erase_node(node)
 
 
-def _is_operand(node: Any, like: fx.Node) -> bool:
-    tensor = value(node)
-    return isinstance(tensor, Tensor) and tensor.dtype in ops.DTYPES and tensor.device == value(like).device
-
-
-def _less_one(node: Any) -> Any:
-    """`s`, if the node is `1 + s`."""
-    return next((s for s, one in operands(narrowest(node), aten.add) if one == 1), None)
-
-
-# From the outside in: the argument, the op that applies it, and how to find it in that op's other operand.
-_FACTORS = (
-    ("mod_shift", aten.add, narrowest),
-    ("mod_scale", aten.mul, _less_one),
-    ("norm_weight", aten.mul, narrowest),
-)
-
-
-def _match_modulated(
-    patterns: list[Pattern], top: fx.Node, dtype: torch.dtype, depth: int = 0
-) -> tuple[Match, dict[str, fx.Node]] | None:
-    """Read `top` as `act(x) · norm_weight · (1 + mod_scale) + mod_shift`, with any of the factors absent."""
-    if found := match(patterns, top, dtype):
-        return found, {}
-    passed: set[fx.Node] = set()
-    node = behind_copies(top, dtype, passed)
-    for level, (name, op, find) in enumerate(_FACTORS[depth:], depth + 1):
-        for inner, other in operands(node, op):
-            factor = narrowest(find(other))
-            fits = same_shape(inner, top) and _is_operand(factor, top)
-            if fits and (result := _match_modulated(patterns, inner, dtype, level)):
-                result[0].nodes |= {node, *passed}
-                return result[0], {**result[1], name: factor}
-    return None
-
-
-def _match_cat(patterns: list[Pattern], top: fx.Node, source: ops.Input) -> Match | None:
+def _match_cat(patterns: Patterns, top: fx.Node, source: ops.Input) -> Match | None:
     """Read `top` as activations joined along the last axis."""
     passed: set[fx.Node] = set()
     cat = behind_copies(top, source.dtype, passed)
@@ -121,24 +89,19 @@ def _match_cat(patterns: list[Pattern], top: fx.Node, source: ops.Input) -> Matc
     parts = []
     for part in cat.args[0]:
         found = match(patterns, part, source.dtype)
-        usable = found and found.act not in NORMS and _is_private(found, cat)
+        usable = found and found.act not in NORMS and found.is_private(cat)
         parts.append(found if found and usable else Match("none", [narrowest(part)]))
     return Match(" ".join(part.act for part in parts), [x for part in parts for x in part.xs], {cat, *passed})
 
 
-def _is_private(found: Match, consumer: fx.Node) -> bool:
-    """Whether nothing else reads the matched nodes. Otherwise folding them would compute them twice."""
-    return all(user in found.nodes or user is consumer for node in found.nodes for user in node.users)
-
-
-def _fold_prologue(node: fx.Node, patterns: list[Pattern]) -> None:
+def _fold_prologue(node: fx.Node, patterns: Patterns) -> None:
     source, linear = split(node.args)
     if not source.is_plain() or linear.x_scale is not None:
         return
     top: Any = source.xs[0]
-    found, factors = _match_modulated(patterns, top, source.dtype) or (_match_cat(patterns, top, source), {})
-    if found and _is_private(found, node) and all(_is_operand(x, top) for x in found.xs):
-        changes: dict[str, Any] = {"xs": found.xs, "acts": found.act, "eps": found.eps, **factors}
+    found = match_modulated(patterns, top, source.dtype) or _match_cat(patterns, top, source)
+    if found and found.is_private(node) and all(is_operand(x, top) for x in found.xs):
+        changes: dict[str, Any] = {"xs": found.xs, "acts": found.act, "eps": found.eps, **found.factors}
         _set_arguments(node, source._replace(**changes), linear)
 
 
@@ -147,11 +110,11 @@ def _only_user(node: fx.Node) -> Any:
 
 
 def _follow(chain: list[fx.Node], op: Any, dtype: torch.dtype) -> Any:
-    """Extend the chain through copies and then through `op`, if that comes next. Returns its other operand."""
+    """Extend the chain through copies, then through `op` if that comes next. Returns its other operand."""
     while is_copy(user := _only_user(chain[-1]), dtype):
         chain.append(user)
     for this, other in operands(user, op):
-        if this is chain[-1] and other is not this and same_shape(user, this) and _is_operand(other, this):
+        if this is chain[-1] and other is not this and same_shape(user, this) and is_operand(other, this):
             chain.append(user)
             return narrowest(other)
     return None

@@ -1,8 +1,8 @@
 """Putting LoRAs on a model's layers, and taking them off.
 
-Each adapted module keeps its factors by name in `_qtensor_loras`, and what runs is rebuilt from those. An INT8
-weight carries it as its adapter, inside the fused op. Any other layer gets a forward hook, because merging
-into a bf16 weight rounds a small LoRA away.
+Each adapted module keeps its factors by name in `_qtensor_loras`, and what runs is rebuilt from those. An
+INT8 weight carries it as its adapter, inside the fused op. Any other layer gets a forward hook, because
+merging into a bf16 weight rounds a small LoRA away.
 """
 
 import math
@@ -157,7 +157,7 @@ def _commit(model: nn.Module, changes: dict[Any, Loras]) -> None:
 
 
 def _build(weight: Any, loras: Loras, fused: bool) -> tuple[Tensor, ...]:
-    """All of a layer's LoRAs as one pair of factors. Rows of `down` get length 1, which suits fp16's range."""
+    """All of a layer's LoRAs as one pair of factors. Rows of `down` get length 1, for fp16's sake."""
     scaled = [(f.down, f.up, f.factor * strength) for factors, strength in loras.values() for f in factors]
     down = torch.cat([down.to(weight.device, torch.float32) for down, _, _ in scaled])
     up = torch.cat([up.to(weight.device, torch.float32) * factor for _, up, factor in scaled], 1)

@@ -16,7 +16,7 @@ def copy(source, target):
 
 @pytest.fixture
 def second_of():
-    """An op that gives a copy of its second tensor, through two scratch buffers, and counts its slow calls."""
+    """An op that copies its second tensor, through two scratch buffers, and counts its slow calls."""
     replay.forget()
 
     @replay.replayed

@@ -5,11 +5,11 @@ import inspect
 import pytest
 import torch
 
-from qtensor.backends.operands import Codes, Epilogue, Part, Product, Prologue
+from qtensor.backends.operands import Codes, Epilogue, Heads, Part, Product, Prologue
 
 triton = pytest.importorskip("triton")
 
-from qtensor.backends.triton import Triton, quantizer  # noqa: E402
+from qtensor.backends.triton import Triton, quantizer, rotary  # noqa: E402
 from tests.backends.aot import compile_for  # noqa: E402
 
 # Shared memory that one program may use, in KiB, and the instructions that multiply INT8 on tensor cores.
@@ -60,12 +60,14 @@ def test_every_tile_fits_and_uses_tensor_cores(arch, mode):
 
 
 @pytest.mark.parametrize("arch", TARGETS)
-def test_the_quantizer_compiles(arch):
+def test_the_other_kernels_compile(arch):
     backend = Triton(torch.device("cpu"), arch, 128)
     x, wide = empty(1, M, K), empty(1, M, 12288)
     joined = Prologue((Part("gelu", x), Part("situ", wide, wide)))
     wide_codes = Codes(empty(M, 1, K + 12288, dtype=torch.int8), codes("row").scale)
+    q, angles = empty(1, M, 24, 128), empty(1, M, 1, 128, dtype=torch.float32)
     launches = [
+        rotary.rotary(Heads(q, empty(128), 1e-6, angles, angles), 0, q),
         backend.quantize_launch(Prologue((Part("layer_norm", x),), 1e-6, x, x, x), 256, codes("block")),
         backend.quantize_launch(joined, 256, wide_codes),
         quantizer.dequantize(

@@ -150,6 +150,14 @@ def test_joined_inputs(mode):
 
 
 @kernels
+@pytest.mark.parametrize(("H", "D"), [(24, 128), (3, 64), (1, 2)])
+def test_rotary(H, D):
+    xs = [randn(2, 3, H, D, dtype=DTYPES[-1]), randn(2, 5, 3 * H, D, dtype=DTYPES[-1])[:, :, H : 2 * H]]
+    operands = [randn(D), randn(D)], 0.1, randn(1, 8, 1, D), randn(2, 8, 1, D)
+    assert error(*on_both(lambda: ops.rotary(xs, *operands)[0])) < 1e-3
+
+
+@kernels
 def test_scales_broadcast_as_in_eager():
     qdata = torch.randint(-128, 128, (3, 4, 32), dtype=torch.int8, device=DEVICE)
     for shape in [(1, 1, 1, 1), (), (32,), (4, 1), (3, 1, 32), (2, 1, 1, 1)]:

@@ -3,7 +3,7 @@ import torch
 from torch._inductor import config
 
 from qtensor import ops
-from qtensor.fusion import inductor
+from qtensor.fusion import attention, inductor
 from qtensor.ops.arguments import split
 
 
@@ -23,9 +23,11 @@ def graphs(monkeypatch):
 
     def spy(graph, patterns):
         fuse(graph, patterns)
-        graphs.append([describe(node) for node in graph.find_nodes(op="call_function", target=ops.linear)])
+        layers, turns = (graph.find_nodes(op="call_function", target=op) for op in (ops.linear, ops.rotary))
+        graphs.append([*map(describe, layers), *(f"rotary {len(node.args[0])}" for node in turns)])
 
     torch.compiler.reset()
     monkeypatch.setattr(inductor, "fuse", spy)
+    monkeypatch.setattr(attention, "DEVICES", ("cpu", "cuda"))
     with config.patch(fx_graph_cache=False), torch._functorch.config.patch(enable_autograd_cache=False):
         yield graphs

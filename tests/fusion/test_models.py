@@ -18,15 +18,15 @@ CASES = {
     "flux": (
         {"double": 3, "single": 3},
         [
-            [*TWO_STREAMS, *MLP * 2, *[MODULATION] * 2],
-            [MODULATION, f"{NORM} > 4", "none gelu_tanh > 1 gate residual"],
+            [*TWO_STREAMS, *MLP * 2, *[MODULATION, "rotary 2"] * 2],
+            [MODULATION, f"{NORM} > 4", *["rotary 1"] * 2, "none gelu_tanh > 1 gate residual"],
         ],
     ),
     "flux2": (
         {"double": 2, "single": 2},
         [
-            [*TWO_STREAMS, *[f"{NORM} > 1", "swiglu > 1 gate residual"] * 2],
-            [f"{NORM} > 1", "none swiglu > 1 gate residual"],
+            [*TWO_STREAMS, *[f"{NORM} > 1", "swiglu > 1 gate residual", "rotary 2"] * 2],
+            [f"{NORM} > 1", *["rotary 1"] * 2, "none swiglu > 1 gate residual"],
         ],
     ),
     "wan": (

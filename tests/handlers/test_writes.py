@@ -25,7 +25,8 @@ WRITES = {
     "transposed": lambda w, v: w.t()[5:70].copy_(v.t()[:65]),
     "flat": lambda w, v: w.view(-1)[100:900].neg_(),
     "diagonal": lambda w, v: w.diagonal().fill_(5),
-    "foreach": lambda w, v: torch._foreach_mul_([w[:7], v.clone(), w[5:]], 2),
+    # Overlapping operands race in float on a GPU.
+    "foreach": lambda w, v: torch._foreach_mul_([w[:7], v.clone(), w[7 if w.is_cuda else 5 :]], 2),
     "kron": lambda w, v: torch.kron(v[:3, :8], v[:4, :16], out=w),
     "broadcast copy": lambda w, v: w.copy_(v[0]),
 }

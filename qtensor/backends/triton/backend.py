@@ -6,9 +6,9 @@ import torch
 import triton
 from torch import Tensor
 
-from qtensor.backends.operands import Codes, Epilogue, Product, Prologue
+from qtensor.backends.operands import Codes, Epilogue, Heads, Product, Prologue
 from qtensor.backends.scratch import scratch_limit
-from qtensor.backends.triton import gemm, hopper, launch, quantizer, tiles
+from qtensor.backends.triton import gemm, hopper, launch, quantizer, rotary, tiles
 from qtensor.backends.triton.epilogue import FOLLOWER, LEADER, SERIAL
 from qtensor.backends.triton.launch import Launch
 
@@ -48,6 +48,9 @@ class Triton:
 
     def dequantize(self, qdata: Tensor, scale: Tensor, group_size: int, out: Tensor) -> None:
         launch.run([quantizer.dequantize(qdata, scale, group_size, out)], self.device)
+
+    def rotary(self, heads: Heads, start: int, out: Tensor) -> None:
+        launch.run([rotary.rotary(heads, start, out)], self.device)
 
     def gemm(self, codes: Codes, products: list[Product], epilogue: Epilogue) -> None:
         for product in products:

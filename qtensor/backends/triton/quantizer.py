@@ -98,7 +98,7 @@ def _load(
 ) -> tl.tensor:
     """A piece of row (b, t) as fp32, zero after `valid` columns.
 
-    With FOLD, a thread loads from all four quarters of 256 columns, so one stage of the rotation needs no shuffle.
+    With FOLD, a thread loads from each quarter of 256 columns, so a stage of the rotation needs no shuffle.
     """
     ptr = operand[0] + b * operand[1] + t * operand[2] + tl.cast(start, tl.int64) * operand[3]
     if FOLD:
