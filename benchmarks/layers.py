@@ -223,3 +223,4 @@ if __name__ == "__main__":
         for name in parser.parse_args().suites or suites:
             print(f"\n{name}")
             suites[name]()
+            torch.cuda.empty_cache()

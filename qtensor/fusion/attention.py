@@ -50,8 +50,7 @@ def _fold(node: fx.Node, patterns: Patterns) -> None:
     if kind(joined) is aten.cat and joined.args[1:] in ((1,), (-3,)):
         found.nodes.add(joined)
         parts = joined.args[0]
-    norms = [_match_norm(patterns, part, out.dtype) for part in parts]
-    norms = [norm for norm in norms if norm]
+    norms = [norm for part in parts if (norm := _match_norm(patterns, part, out.dtype))]
     if len(norms) < len(parts) or len({norm.eps for norm in norms}) > 1:
         return
     found.nodes.update(*(norm.nodes for norm in norms))
