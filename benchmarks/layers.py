@@ -56,7 +56,9 @@ def weights(N, K, dtype=torch.bfloat16, **layouts):
     floats = [randn(N, K, dtype=dtype) / K**0.5 for _ in range(min(max(130_000_000 // (N * K), 2), 24))]
     makers = {name: partial(QuantizedTensor.from_float, layout=layout) for name, layout in layouts.items()}
     if not layouts:
-        makers = {"qtensor": QuantizedTensor.from_float} | ({"ck": peers.kitchen_weight} if KITCHEN else {})
+        makers = {"qtensor": QuantizedTensor.from_float} | (
+            {"ck": peers.kitchen_weight} if KITCHEN and K % 4 == 0 else {}
+        )
     return {str(dtype)[6:]: floats} | {name: [make(w) for w in floats] for name, make in makers.items()}
 
 

@@ -71,6 +71,23 @@ def test_float_activations_on_every_tile(dtype, rank):
         assert error(*on_both(partial(ConvRot.linear_residual, weight, x, bias, 30 * residual, gate))) < 5e-3
 
 
+@pytest.mark.parametrize("K", [3072, 12288])
+@pytest.mark.parametrize("act", [None, "gelu_tanh", "situ"])
+def test_few_rows_and_many_quantize_to_the_same_bits(K, act):
+    weight, x = QuantizedTensor.from_float(randn(16, K)), randn(600, K * (2 if act == "situ" else 1))
+    modulate = randn(K), randn(K)
+    many, few = (ConvRot.prepare_input(weight, rows, act, modulate=modulate) for rows in (x, x[:500]))
+    assert torch.equal(many.qdata[:500], few.qdata) and torch.equal(many.scale[:500], few.scale)
+
+
+@pytest.mark.parametrize("M", [200, 4500])
+def test_a_ragged_last_tile_adds_to_a_residual_in_place_once(M):
+    weight, x, residual = QuantizedTensor.from_float(randn(3072, 512)), randn(M, 512), randn(M, 3072)
+    for _ in range(2):
+        expected = ConvRot.linear_residual(weight, x, None, residual)
+        assert torch.equal(ConvRot.linear_residual(weight, x, None, residual, out=residual), expected)
+
+
 @pytest.mark.parametrize("rank", [16, 80])
 @pytest.mark.parametrize("M", [3, 700, 4608])
 def test_projections_that_overlap(M, rank):

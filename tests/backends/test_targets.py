@@ -68,8 +68,8 @@ def test_the_other_kernels_compile(arch):
     q, angles = empty(1, M, 24, 128), empty(1, M, 1, 128, dtype=torch.float32)
     launches = [
         rotary.rotary(Heads(q, empty(128), 1e-6, angles, angles), 0, q),
-        backend.quantize_launch(Prologue((Part("layer_norm", x),), 1e-6, x, x, x), 256, codes("block")),
-        backend.quantize_launch(joined, 256, wide_codes),
+        *backend.quantize_launches(Prologue((Part("layer_norm", x),), 1e-6, x, x, x), 256, codes("block")),
+        *backend.quantize_launches(joined, 256, wide_codes),
         quantizer.dequantize(
             empty(N, K, dtype=torch.int8), empty(N, 1, dtype=torch.float32), 256, empty(N, K)
         ),

@@ -1,16 +1,25 @@
 """Turns each request into kernel launches, for one device."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
-from qtensor.backends.operands import Codes, Epilogue, Heads, Product, Prologue
+from qtensor.backends.operands import NORMS, Codes, Epilogue, Heads, Product, Prologue
 from qtensor.backends.scratch import scratch_limit
 from qtensor.backends.triton import gemm, hopper, launch, quantizer, rotary, tiles
 from qtensor.backends.triton.epilogue import FOLLOWER, LEADER, SERIAL
 from qtensor.backends.triton.launch import Launch
+
+
+def _kind(operand: Any) -> Any:
+    """What kernels specialize on, without the number of rows."""
+    if isinstance(operand, Tensor):
+        return operand.dtype, operand.shape[-1], tuple(min(stride, 2) for stride in operand.stride())
+    return tuple(map(_kind, operand)) if isinstance(operand, tuple) else operand
 
 
 class Triton:
@@ -44,7 +53,9 @@ class Triton:
         return rows // wave * wave or rows // 128 * 128 or rows
 
     def quantize(self, prologue: Prologue, group_size: int, codes: Codes) -> None:
-        launch.run([self.quantize_launch(prologue, group_size, codes)], self.device)
+        many, few = self.quantize_launches(prologue, group_size, codes)
+        self._build(lambda: [many, few], (group_size, len(codes.qdata[0]), prologue, codes))
+        launch.run([few if len(codes.qdata) <= tiles.FEW_ROWS else many], self.device)
 
     def dequantize(self, qdata: Tensor, scale: Tensor, group_size: int, out: Tensor) -> None:
         launch.run([quantizer.dequantize(qdata, scale, group_size, out)], self.device)
@@ -54,12 +65,18 @@ class Triton:
 
     def gemm(self, codes: Codes, products: list[Product], epilogue: Epilogue) -> None:
         for product in products:
-            self._build(codes, product, epilogue)
+            operands = codes, product, epilogue
+            self._build(partial(self.every_launch, *operands), (len(codes.qdata[0]), *operands))
         launch.run(self.gemm_launches(codes, products, epilogue), self.device)
 
-    def quantize_launch(self, prologue: Prologue, group_size: int, codes: Codes) -> Launch:
-        shape = tiles.quantizer_shape([part.x.shape[-1] for part in prologue.parts], group_size)
-        return quantizer.quantize(prologue, group_size, codes, shape, self.overlap)
+    def quantize_launches(self, prologue: Prologue, group_size: int, codes: Codes) -> list[Launch]:
+        """For many rows and for few. A norm has one shape for both, since that sets the order of its sums."""
+        widths = [part.x.shape[-1] for part in prologue.parts]
+        shapes = (
+            tiles.quantizer_shape(widths, group_size, few)
+            for few in (False, prologue.parts[0].act not in NORMS)
+        )
+        return [quantizer.quantize(prologue, group_size, codes, shape, self.overlap) for shape in shapes]
 
     def gemm_launches(self, codes: Codes, products: list[Product], epilogue: Epilogue) -> list[Launch]:
         M, planes, _ = codes.qdata.shape
@@ -83,13 +100,10 @@ class Triton:
             for t in self._table(codes, product, epilogue)
         ]
 
-    def _build(self, codes: Codes, product: Product, epilogue: Epilogue) -> None:
-        """On a layer's first call compile all its tiles, so that no later token count has to wait."""
-        operands = (*codes, *product, *epilogue)
-        key: Any = (product.qdata.shape, *(t if t is None else (t.dtype, t.shape[-1]) for t in operands))
-        key += (codes.qdata.shape[1], len(gemm.gate_operand(epilogue) or ()))
-        if key not in self.built:
-            launch.build(self.every_launch(codes, product, epilogue), self.device)
+    def _build(self, launches: Callable[[], list[Launch]], operands: tuple[Any, ...]) -> None:
+        """On a layer's first call compile all its kernels, so that no later token count has to wait."""
+        if (key := _kind(operands)) not in self.built:
+            launch.build(launches(), self.device)
             self.built.add(key)
 
     def _table(self, codes: Codes, product: Product, epilogue: Epilogue) -> tuple[tiles.Tile, ...]:

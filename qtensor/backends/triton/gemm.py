@@ -90,9 +90,14 @@ def gemm_kernel(
     X_BLOCKS: tl.constexpr,
     W_BLOCK: tl.constexpr,
     PLANES: tl.constexpr,
+    UNIT: tl.constexpr,
 ) -> None:
-    """K advances by STEP. If STEPWISE, each step's product is scaled and summed in fp32."""
+    """K advances by STEP. If STEPWISE, each step's product is scaled and summed in fp32.
+
+    K and the weight's row stride come in UNITs, since Triton itself only notices multiples of 16.
+    """
     TOKENS: tl.constexpr = BLOCK_M // PLANES
+    K, w_stride = K * UNIT, w[1] * UNIT
     tile_m, tile_n = locate(tl.program_id(0), tl.cdiv(M, TOKENS), tl.cdiv(N, BLOCK_N))
     x_rows = tl.minimum(tile_m * BLOCK_M + tl.arange(0, BLOCK_M), M * PLANES - 1).to(tl.int64)
     present = (tile_m * BLOCK_M + tl.arange(0, BLOCK_M) < M * PLANES)[:, None]
@@ -100,8 +105,14 @@ def gemm_kernel(
     w_rows = tl.minimum(cols, N - 1).to(tl.int64)
     ks = tl.arange(0, BLOCK_K)
     x_ptrs = x_ptr + x_rows[:, None] * K + ks[None, :]
-    w_ptrs = w[0] + w_rows[:, None] * w[1] + ks.to(tl.int64)[None, :] * w[2]
+    w_ptrs = w[0] + w_rows[:, None] * w_stride + ks.to(tl.int64)[None, :] * w[2]
     if role is not None:
+        if BLOCK_M == 16:
+            # The weight starts on its way to L2 while the quantizer runs: 0.4 µs of 5 at 2048 × 2048.
+            ahead = (
+                w[0] + w_rows[:, None] * w_stride + tl.minimum(tl.arange(0, 8) * 128, K - 1)[None, :] * w[2]
+            )
+            tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [ahead], tl.int32, False, 1)
         begin(role)
 
     acc = _zeros(x_ptr, BLOCK_M, BLOCK_N)
@@ -166,7 +177,15 @@ def gemm(codes: Codes, product: Product, epilogue: Epilogue, tile: Tile, role: i
     block_k = max(step, 32)
     T = M if epilogue.residual is None else epilogue.residual.shape[1]
     R = 0 if product.up is None else product.up.shape[1]
-    tensors = (*codes, strided(product.qdata), strided(product.scale), product.out, product.out.stride(0))
+    pitch, spacing = product.qdata.stride()
+    unit = gcd(K, pitch, 16) % 16 or 1
+    tensors = (
+        *codes,
+        (product.qdata, pitch // unit, spacing),
+        strided(product.scale),
+        product.out,
+        product.out.stride(0),
+    )
     addends = (
         strided(product.bias),
         product.hidden,
@@ -174,9 +193,9 @@ def gemm(codes: Codes, product: Product, epilogue: Epilogue, tile: Tile, role: i
         strided(epilogue.residual),
         gate_operand(epilogue),
     )
-    sizes = (M, T, N, K, R, None if role == SERIAL else role)
+    sizes = (M, T, N, K // unit, R, None if role == SERIAL else role)
     steps = (tile.m, tile.n, block_k, step, step == block_k and K % step == 0, span is not None)
-    modes = (codes.scale.shape[-1] > 1, K // blocks if blocks > 1 else 0, planes)
+    modes = (codes.scale.shape[-1] > 1, K // blocks if blocks > 1 else 0, planes, unit)
     options = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": False}
     if role != SERIAL:
         options["launch_pdl"] = True

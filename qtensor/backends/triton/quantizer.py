@@ -55,8 +55,9 @@ def _rotate(x: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
     PIECE: tl.constexpr = x.numel
     for digit in tl.static_range(10):
         if 4**digit < GROUP:
-            x = tl.reshape(x, (PIECE // 4 ** (digit + 1), 4, 4**digit))
-            x = 0.5 * tl.sum(x, 1, keep_dims=True) - x
+            # Summing in pairs fixes the order, whichever threads hold the four values.
+            x = tl.reshape(x, (PIECE // 4 ** (digit + 1), 2, 2, 4**digit))
+            x = 0.5 * tl.sum(tl.sum(x, 2, keep_dims=True), 1, keep_dims=True) - x
     return tl.reshape(x, (PIECE,))
 
 

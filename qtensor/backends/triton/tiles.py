@@ -1,4 +1,4 @@
-"""Launch shapes, from tables. Nothing is tuned at run time. Timings are from an H100 with Triton 3.6."""
+"""Launch shapes, from tables. Nothing is tuned at run time. Timings are from an H100 or H200 with Triton 3.6."""
 
 from typing import NamedTuple
 
@@ -32,7 +32,7 @@ ROCM: Tables = {
     "scaled": (Tile(16, 32, 128, 2, 2), Tile(64, 64, 128, 4, 2)),
     "float": (Tile(16, 32, 256, 2, 2), Tile(64, 64, 128, 4, 2), Tile(128, 128, 64, 8, 2)),
 }
-_SMALL = (Tile(16, 64, 512, 4, 4), Tile(64, 32, 256, 4, 6), Tile(64, 64, 256, 4, 6))
+_SMALL = (PORTABLE["int8"][0], Tile(64, 32, 256, 4, 6))
 _WIDE = (Tile(128, 128, 128, 4, 6, True), Tile(128, 256, 128, 4, 4, True))
 _TALL = (Tile(128, 128, 128, 4, 6, True), Tile(256, 128, 128, 4, 4, True))  # where the operands are swapped
 _SMALL_SCALED = (PORTABLE["scaled"][0], Tile(64, 64, 128, 4, 6))
@@ -70,21 +70,21 @@ def choose(
     return min(options, key=lambda option: option[0])[1:]
 
 
-def quantizer_shape(widths: list[int], group_size: int) -> tuple[int, int, bool]:
+FEW_ROWS = 768
+
+
+def quantizer_shape(widths: list[int], group_size: int, few_rows: bool) -> tuple[int, int, bool]:
     """(warps, columns in a piece, fold) for a row made of parts of these widths.
 
-    It never depends on the number of rows, since it sets the order of a norm's sums. Folded pieces need fewer
-    shuffles, and win on wide rows if they waste few lanes: 78 µs against 83 for GELU at 4608 × 12288.
+    Few rows wait on one row's latency, and take more warps. Folded pieces need fewer shuffles, and win on
+    wide rows if they waste few lanes: 78 µs against 83 for GELU at 4608 × 12288.
     """
     K = sum(widths)
     if K > 32768 or group_size > 1024:
         piece = max(next_power_of_2(K) // 8, group_size)
         return min(max(piece // 512, 1), 16), piece, False
-    if (
-        group_size >= 256
-        and K > 8192
-        and sum(cdiv(width, 4096) * 4096 for width in widths) <= min(1.1 * K, 16384)
-    ):
+    padded = sum(cdiv(width, 4096) * 4096 for width in widths)
+    if group_size >= 256 and K > 8192 and padded <= min(1.1 * K, 16384) and not few_rows:
         return 4, 4096, True
-    warps = min(next_power_of_2(cdiv(K, 1280 if K <= 4096 else 1792)), 16)
+    warps = min(next_power_of_2(cdiv(K, 256 if few_rows else 1280 if K <= 4096 else 1792)), 16)
     return warps, max(min(256 * warps, next_power_of_2(K)), 128, group_size), False

@@ -79,7 +79,11 @@ def gemm(
     scales = ((codes.scale, codes.scale.shape[-1]), strided(product.scale[:, 0]))
     vectors = (*scales, strided(product.bias), gate_operand(epilogue))
     T = M if epilogue.residual is None else epilogue.residual.shape[1]
-    sizes = (N if N % tile.n else None, rows.start, T, role)
+    # Loads past the edge are slow (39 µs for 200 rows, 27 for 256), so the last tile moves up and repeats
+    # rows, unless that would add to the residual twice.
+    in_place = epilogue.residual is not None and epilogue.residual.data_ptr() == product.out.data_ptr()
+    last_start = rows.stop if in_place else max(rows.stop - tokens, 0)
+    sizes = (N if N % tile.n else None, rows.start, last_start, T, role)
     constants = (tile.stages, planes, swap, blocks > 1)
     programs = min(triton.cdiv(len(rows), tokens) * triton.cdiv(N, tile.n), processors)
     options = {"num_warps": 4, "enable_fp_fusion": False, "launch_pdl": True}

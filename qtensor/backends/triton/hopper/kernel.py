@@ -35,17 +35,22 @@ def _mma_layout(columns: int, integer: bool) -> gl.NVMMADistributedLayout:
 
 
 @gluon.jit
+def _corner(tile: gl.tensor, schedule: gl.tuple, TOKENS: gl.constexpr, BLOCK_N: gl.constexpr) -> gl.tuple:
+    tiles_m, tiles_n, first_row, last_start = schedule
+    tile_m, tile_n = locate(tile, tiles_m, tiles_n)
+    return gl.minimum(first_row + tile_m * TOKENS, last_start), tile_n * BLOCK_N
+
+
+@gluon.jit
 def _producer(
     ring: gl.tuple, matrices: gl.tuple, schedule: gl.tuple, PLANES: gl.constexpr, SWAP: gl.constexpr
 ) -> None:
     x, w, out, hidden, up, residual = matrices
-    first_row, tiles_m, tiles_n = schedule
     TOKENS: gl.constexpr = x.block_type.shape[0] // PLANES
     BLOCK_N: gl.constexpr = w.block_type.shape[0]
     step = gl.to_tensor(0).to(gl.uint32)
-    for tile in range(gl.program_id(0), tiles_m * tiles_n, gl.num_programs(0)):
-        tile_m, tile_n = locate(tile, tiles_m, tiles_n)
-        m, n = first_row + tile_m * TOKENS, tile_n * BLOCK_N
+    for tile in range(gl.program_id(0), schedule[0] * schedule[1], gl.num_programs(0)):
+        m, n = _corner(tile, schedule, TOKENS, BLOCK_N)
         step = _fill_product(ring, step, x, m * PLANES, w, n, SWAP)
         if up is not None:
             step = _fill_product(ring, step, hidden, m, up, n, SWAP)
@@ -203,14 +208,12 @@ def _consumer(
     BLOCKS: gl.constexpr,
 ) -> None:
     x, w, out, hidden, up, residual = matrices
-    first_row, tiles_m, tiles_n = schedule
     staging, sink = own
     TOKENS: gl.constexpr = x.block_type.shape[0] // PLANES
     BLOCK_N: gl.constexpr = w.block_type.shape[0]
     step = gl.to_tensor(0).to(gl.uint32)
-    for tile in range(gl.program_id(0), tiles_m * tiles_n, gl.num_programs(0)):
-        tile_m, tile_n = locate(tile, tiles_m, tiles_n)
-        m, n = first_row + tile_m * TOKENS, tile_n * BLOCK_N
+    for tile in range(gl.program_id(0), schedule[0] * schedule[1], gl.num_programs(0)):
+        m, n = _corner(tile, schedule, TOKENS, BLOCK_N)
         cols = gl.minimum(n + gl.arange(0, 128, COMPACT) * BLOCK_N // 128, w.shape[0] - 1)
         touched = _touch(bias, cols), _touch(gate, cols)
         if SWAP:
@@ -236,7 +239,7 @@ def _own_memory(out: gl.tensor, RIGHT_ROWS: gl.constexpr) -> tuple[gl.tensor, gl
     return staging, gl.allocate_shared_memory(gl.int8, [128], gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
-@gluon.jit(do_not_specialize=["first_row", "T", "role"])
+@gluon.jit(do_not_specialize=["first_row", "last_start", "T", "role"])
 def hopper_kernel(
     x: gl.tensor,
     w: gl.tensor,
@@ -250,6 +253,7 @@ def hopper_kernel(
     gate: gl.tuple,
     N: gl.tensor,
     first_row: gl.tensor,
+    last_start: gl.tensor,
     T: gl.tensor,
     role: gl.tensor,
     STAGES: gl.constexpr,
@@ -257,13 +261,13 @@ def hopper_kernel(
     SWAP: gl.constexpr,
     BLOCKS: gl.constexpr,
 ) -> None:
-    """Computes the rows from `first_row` to the end of the descriptor `out`."""
+    """Computes the rows from `first_row` to the end of `out`. No tile starts after `last_start`."""
     RIGHT_ROWS: gl.constexpr = (x if SWAP else w).block_type.shape[0]
     ring = allocate(STAGES, RIGHT_ROWS)
     upper, lower = _own_memory(out, RIGHT_ROWS), _own_memory(out, RIGHT_ROWS)
     matrices = (x, w, out, hidden, up, residual)
     tiles_m = gl.cdiv(x.shape[0] - first_row * PLANES, x.block_type.shape[0])
-    schedule = (first_row, tiles_m, gl.cdiv(w.shape[0], w.block_type.shape[0]))
+    schedule = (tiles_m, gl.cdiv(w.shape[0], w.block_type.shape[0]), first_row, last_start)
     begin(role)
     # The vectors are spelled out twice: in Triton 3.6 a tuple of them would lose its constant strides.
     gl.warp_specialize(
