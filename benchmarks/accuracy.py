@@ -1,12 +1,11 @@
 """Output error against float32 on pretrained models and real inputs: `python -m benchmarks.accuracy`.
 
 It needs transformers and scikit-image. Text comes from Python's language reference, and photographs from
-scikit-image. `analyze` sees one half of the inputs, and every error is measured on the other.
+scikit-image. Every error is measured on inputs that `analyze` did not see.
 """
 
 import copy
 import pydoc_data.topics
-from collections import Counter
 from functools import partial
 
 import skimage
@@ -56,29 +55,28 @@ def blockwise(model):
 def analyzed(budget, inputs, model):
     rules = qtensor.analyze(model, lambda model: [model(**x) for x in inputs], budget)
     qtensor.quantize_(model, rules=rules)
-    print(dict(Counter(layout and layout.activations for layout in rules.values())))
 
 
-def contenders(seen):
+def contenders(seen, budget):
     modes = {f"ConvRot {mode}": ConvRot(activations=mode) for mode in ("row", "block", "two_pass", "float")}
     layouts = modes | {"per-channel INT8": TensorWiseINT8(per_channel=True)}
     return {
         **{name: partial(qtensor.quantize_, layout=layout) for name, layout in layouts.items()},
         "BlockWiseINT8": blockwise,
-        **{f"analyze, budget {budget:.1%}": partial(analyzed, budget, seen) for budget in (0.02, 0.012)},
+        f"analyze, budget {budget:.1%}": partial(analyzed, budget, seen),
         **{name: peer for name, peer in peers.PEERS.items() if name != "sdnq"},
         "per-row FP8, simulated": simulated_fp8,
     }
 
 
 @torch.no_grad()
-def compare(name, kind, make_inputs):
+def compare(name, kind, make_inputs, budget):
     model, inputs = kind.from_pretrained(name).float().eval(), make_inputs(name)
     for module in model.modules():
         module._keep_in_fp32_modules = None  # T5 lists its `wo`, for fp16's sake
     expected = [model(**x).last_hidden_state for x in inputs[1::2]]
     lines = [f"\n{name}: {len(peers.chosen_layers(model))} layers"]
-    for label, apply in contenders(inputs[::2]).items():
+    for label, apply in contenders(inputs[::2][:4], budget).items():
         apply(candidate := copy.deepcopy(model))
         pairs = zip(inputs[1::2], expected, strict=True)
         errors = torch.stack([(candidate(**x).last_hidden_state - y).norm() / y.norm() for x, y in pairs])
@@ -87,6 +85,6 @@ def compare(name, kind, make_inputs):
 
 
 if __name__ == "__main__":
-    compare("google/flan-t5-base", transformers.T5EncoderModel, texts)
-    compare("HuggingFaceTB/SmolLM2-135M-Instruct", transformers.AutoModel, texts)
-    compare("google/vit-base-patch16-224", transformers.AutoModel, photos)
+    compare("google/flan-t5-base", transformers.T5EncoderModel, texts, 0.018)
+    compare("HuggingFaceTB/SmolLM2-135M-Instruct", transformers.AutoModel, texts, 0.02)
+    compare("google/vit-base-patch16-224", transformers.AutoModel, photos, 0.02)

@@ -1,6 +1,6 @@
 """Time and memory of `convert` and `load_` on generated checkpoints.
 
-    python benchmarks/checkpoint.py FOLDER [--gigabytes 2 4 8]
+    python -m benchmarks.checkpoint FOLDER [--gigabytes 2 4 8]
 
 FOLDER needs 1.5 times the largest size free, and the machine about twice that size in memory, so that
 the file is in the page cache for every reader. Each measurement runs in a process of its own.

@@ -1,5 +1,6 @@
 """What several test files share."""
 
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -44,3 +45,14 @@ def largest_allocation(run):
     ) as profile:
         run()
     return max(event.self_cpu_memory_usage for event in profile.events())
+
+
+def run_examples(page, names=None, replacements=None):
+    """Run a docs page's Python examples in order, with small stand-ins, and return their variables."""
+    code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL))
+    assert code
+    for old, new in (replacements or {}).items():
+        assert old in code
+        code = code.replace(old, new)
+    exec(compile(code, page, "exec"), names := dict(names or {}))
+    return names

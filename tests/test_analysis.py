@@ -12,58 +12,74 @@ LAYOUT = TensorWiseINT8(per_channel=True)
 
 
 class Model(nn.Module):
-    """One layer sees plain inputs, one an outlier, one a huge outlier, and one is never called."""
+    """Two layers see an outlier, but one of them hardly reaches the output. Another is never called."""
 
     def __init__(self):
         super().__init__()
         self.layers = nn.ModuleDict(
-            {name: nn.Linear(1024, 64, bias=False) for name in ("plain", "odd[0]", "wild", "unused")}
+            {name: nn.Linear(1024, 64, bias=False) for name in ("plain", "wild[0]", "faint", "unused")}
         )
         for layer in self.layers.values():
             layer.weight.data[:, 0] = 0
 
-    def forward(self, x):
-        outliers = {"plain": 0, "odd[0]": 12, "wild": 200}
-        return [self.layers[name](x.index_fill(-1, torch.tensor(0), size)) for name, size in outliers.items()]
+    def forward(self, x, log=None):
+        wild = x.index_fill(-1, torch.tensor(0), 200)
+        if log is not None:
+            log.append(x := x * (1 + len(log)))
+        return self.layers["plain"](x) + self.layers["wild[0]"](wild) + 0.01 * self.layers["faint"](wild)
 
 
 def run(model):
-    return model(torch.randn(2, 40, 1024))
+    for _ in range(2):
+        model(torch.randn(2, 40, 1024).to(next(model.parameters()).dtype), log=[])
 
 
-def test_the_rules_are_the_cheapest_that_hold_on_new_inputs(capsys):
-    model = Model()
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_precision_goes_where_it_reaches_the_output_and_holds_on_new_inputs(dtype, capsys):
+    model = Model().to(dtype)
     original = copy.deepcopy(model)
     rules = qtensor.analyze(model, run, 0.02, LAYOUT)
     torch.testing.assert_close(model.state_dict(), original.state_dict(), rtol=0, atol=0)
-    assert not any(module._forward_hooks for module in model.modules())
+    assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
     lines = capsys.readouterr().out.splitlines()
-    assert lines[1].startswith("layers.wild") and "1 row, 1 block, 1 two_pass, 1 never called" in lines[-1]
+    assert lines[1].startswith("layers.wild[0]") and "2 row, 1 two_pass, 1 never called" in lines[-1]
+    assert rules.errors["layers.faint"]["row"] > 0.3 > 0.01 > rules.effects["layers.faint"]["row"]
 
     qtensor.quantize_(model, LAYOUT, rules=rules)
     assert [layer.weight.qlayout.activations for layer in model.layers.values()] == [
         "row",
-        "block",
         "two_pass",
         "row",
+        "row",
     ]
-    x = torch.randn(100, 1024)
-    for got, expected, (name, layer) in zip(model(x), original(x), model.layers.items(), strict=False):
-        measured = rules.errors[f"layers.{name}"][layer.weight.qlayout.activations]
-        assert error(got, expected) == pytest.approx(measured, rel=0.1) and error(got, expected) < 0.02
+    x = torch.randn(100, 1024).to(dtype)
+    assert error(model(x), original(x)) == pytest.approx(rules.output_error, rel=0.15)
 
 
-def test_a_layer_that_no_mode_serves_stays_float_and_the_plot_is_drawn(tmp_path):
+def test_a_loose_budget_needs_no_rules_and_a_tight_one_leaves_layers_float(tmp_path):
     pytest.importorskip("matplotlib")
-    rules = qtensor.analyze(Model(), run, 1e-4, plot=tmp_path / "errors.png")
-    assert list(rules.values()) == [None] * 3
+    assert qtensor.analyze(Model(), run, 0.5) == {}
+    rules = qtensor.analyze(Model(), run, 1e-5, plot=tmp_path / "errors.png")
+    assert list(rules.values()) == [None] * 3 and rules.output_error == 0
     assert (tmp_path / "errors.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_failing_run_leaves_no_hooks_and_an_idle_one_is_an_error():
-    model = Model()
-    with pytest.raises(ZeroDivisionError):
-        qtensor.analyze(model, lambda model: 1 / 0)
-    assert not any(module._forward_hooks for module in model.modules())
-    with pytest.raises(ValueError, match="called no float layer"):
-        qtensor.analyze(model, lambda model: None)
+@pytest.mark.parametrize(
+    ("build", "run", "message"),
+    [
+        (Model, lambda model: None, "never called the model"),
+        (Model, lambda model: int("x"), "invalid literal"),
+        (
+            lambda: nn.Sequential(Model(), nn.Dropout()),
+            lambda model: model(torch.randn(4, 1024)),
+            "eval mode",
+        ),
+        (lambda: nn.Sequential(Model(), nn.BatchNorm1d(64)), run, "statistics"),
+        (lambda: nn.Linear(4, 4), lambda model: model(torch.randn(4)), "reach no float layer"),
+    ],
+)
+def test_what_cannot_be_measured_is_named_and_leaves_no_hooks(build, run, message):
+    model = build()
+    with pytest.raises(ValueError, match=message):
+        qtensor.analyze(model, run)
+    assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())

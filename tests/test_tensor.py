@@ -3,7 +3,6 @@
 import copy
 import io
 import pickle
-import re
 
 import pytest
 import torch
@@ -13,7 +12,7 @@ from torch import nn
 import qtensor
 from qtensor import QuantizedTensor
 from tests.handlers.weights import KINDS, same_bytes, weight
-from tests.support import ROOT, Watch, error
+from tests.support import Watch, error
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
 
@@ -251,9 +250,3 @@ def test_data_moves_between_devices(kind):
         parameter.data = parameter.data.to(name)
         assert {tensor.device.type for tensor in (parameter, *parameter.inner_tensors())} == {name}
     assert not any(inner.is_cuda for inner in kept.inner_tensors()) and same_bytes(parameter, kept)
-
-
-def test_the_examples_in_the_manual_run():
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "tensor.md").read_text("utf-8"), re.S)
-    assert examples
-    exec("\n".join(examples), {})

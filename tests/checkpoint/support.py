@@ -1,7 +1,6 @@
 """The module that the fixtures hold, and ways to make and edit small checkpoints."""
 
 import json
-import re
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +10,6 @@ from torch import nn
 
 import qtensor
 from qtensor.layouts import ConvRot
-from tests.support import ROOT
 
 LINEARS = [f"blocks.{i}.{name}" for i in range(2) for name in ("fc1", "fc2")]
 
@@ -79,13 +77,3 @@ def assert_same(got, expected):
             )
         else:
             assert torch.equal(a.cpu(), b.cpu()), key
-
-
-def run_examples(page, names=None, replacements=None):
-    """Run a docs page's Python examples in order, with small stand-ins, and return their variables."""
-    code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL))
-    for old, new in (replacements or {}).items():
-        assert old in code
-        code = code.replace(old, new)
-    exec(compile(code, page, "exec"), names := dict(names or {}))
-    return names

@@ -6,8 +6,8 @@ from torch import nn
 
 import qtensor
 from qtensor import CheckpointError, ConvRot, QuantizedTensor, TensorWiseINT8
-from tests.checkpoint.support import Tiny, assert_same, comfy_tensors, on_meta, quantized, run_examples, write
-from tests.support import LAYOUTS, error, largest_allocation
+from tests.checkpoint.support import Tiny, assert_same, comfy_tensors, on_meta, quantized, write
+from tests.support import LAYOUTS, error, largest_allocation, run_examples
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """Two and three gloo processes against one. Each world starts once, and runs every scenario."""
 
 import os
-import re
 import socket
 import subprocess
 import sys
@@ -26,7 +25,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import qtensor
 from qtensor import BlockWiseINT8, ConvRot, QuantizedTensor, TensorWiseINT8
 from tests.handlers.weights import with_adapter
-from tests.support import ROOT, Watch, error
+from tests.support import ROOT, Watch, error, run_examples
 
 # `hidden` = 384 splits on group boundaries in two and in three; 101 outputs split evenly in neither.
 CASES = {
@@ -272,9 +271,9 @@ def run_rank(rank, world, folder):
     qtensor.quantize_(layer)
     with pytest.raises(ValueError, match="group_size or block_size that divides"):
         parallelize_module(layer, mesh(), RowwiseParallel())
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "distributed.md").read_text("utf-8"), re.S)
-    scope = {"device": torch.device("cpu"), "folder": folder / f"manual-{world}"}
-    exec("\n".join(examples), scope)
+    scope = run_examples(
+        "distributed.md", {"device": torch.device("cpu"), "folder": folder / f"manual-{world}"}
+    )
     assert isinstance(scope["model"][0][0].weight.to_local(), QuantizedTensor)
     dist.destroy_process_group()
 

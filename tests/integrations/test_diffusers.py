@@ -11,8 +11,8 @@ import torch
 import qtensor
 from qtensor import BlockWiseINT8, ConvRot, QuantizedTensor, TensorWiseINT8
 from qtensor.checkpoint import convert
-from tests.checkpoint.support import assert_same, run_examples, write
-from tests.support import ROOT, error
+from tests.checkpoint.support import assert_same, write
+from tests.support import ROOT, error, run_examples
 
 diffusers = pytest.importorskip("diffusers")
 transformers = pytest.importorskip("transformers")

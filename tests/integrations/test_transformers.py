@@ -3,8 +3,8 @@ import torch
 
 import qtensor
 from qtensor import ConvRot, QuantizedTensor
-from tests.checkpoint.support import assert_same, on_meta, run_examples
-from tests.support import error
+from tests.checkpoint.support import assert_same, on_meta
+from tests.support import error, run_examples
 
 transformers = pytest.importorskip("transformers")
 QTensorConfig = pytest.importorskip("qtensor.integrations.transformers").QTensorConfig

@@ -1,4 +1,4 @@
-"""Launch shapes, from tables. Nothing is tuned at run time. Timings are from an H100 or H200 with Triton 3.6."""
+"""Launch shapes, from tables. Nothing is tuned at run time. Timings are from an H100 or H200."""
 
 from typing import NamedTuple
 
