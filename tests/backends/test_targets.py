@@ -59,6 +59,16 @@ def test_every_tile_fits_and_uses_tensor_cores(arch, mode):
         assert isinstance(arch, str) or "cp.async" in code
 
 
+def test_the_widest_operands_fit_an_rtx_card():
+    def wide(*shape):
+        return empty(*shape, dtype=torch.float32)
+
+    product = Product(empty(N, K, dtype=torch.int8), wide(N, K // 128), wide(M, N))
+    backend = Triton(torch.device("cpu"), 89, 128)
+    for launch in backend.every_launch(Codes(wide(M, 1, K), wide(M, 1, 1)), product, Epilogue()):
+        assert "st.global" in assembly(launch, 89)
+
+
 @pytest.mark.parametrize("arch", TARGETS)
 def test_the_other_kernels_compile(arch):
     backend = Triton(torch.device("cpu"), arch, 128)

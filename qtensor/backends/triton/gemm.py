@@ -196,7 +196,8 @@ def gemm(codes: Codes, product: Product, epilogue: Epilogue, tile: Tile, role: i
     sizes = (M, T, N, K // unit, R, None if role == SERIAL else role)
     steps = (tile.m, tile.n, block_k, step, step == block_k and K % step == 0, span is not None)
     modes = (codes.scale.shape[-1] > 1, K // blocks if blocks > 1 else 0, planes, unit)
-    options = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": False}
+    stages = 2 if span and codes.qdata.itemsize == 4 else tile.stages  # a span of fp32 is four tiles' bytes
+    options = {"num_warps": tile.warps, "num_stages": stages, "enable_fp_fusion": False}
     if role != SERIAL:
         options["launch_pdl"] = True
     programs = triton.cdiv(M * planes, tile.m) * triton.cdiv(N, tile.n)
