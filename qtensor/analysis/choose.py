@@ -21,6 +21,7 @@ from qtensor.layouts import ConvRot, Layout
 _COSTS = {"row": 1.0, "block": 1.4, "two_pass": 1.9, "float": 2.1, None: 4.0}
 # One layer's error is magnified by this, or the rounding of a bf16 model would drown it.
 _GAIN = 8.0
+_HEADROOM = 0.9  # errors on new inputs ran 6% above those on the inputs that chose the rules
 Modes = dict[Probe, str | None]
 
 
@@ -75,7 +76,7 @@ def analyze(
         effects = {
             probe: _effects(replay, probe) for probe in tqdm(reached, "Analyzing", unit="layer", delay=2)
         }
-        modes, output_error = _search(replay, effects, budget)
+        modes, output_error = _search(replay, effects, _HEADROOM * budget)
 
     changed = {probe.layer.name: mode for probe, mode in modes.items() if mode != layout.activations}
     rules = Rules(

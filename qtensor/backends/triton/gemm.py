@@ -164,9 +164,10 @@ def gemm_kernel(
 def scale_span(codes: Codes, product: Product) -> int | None:
     """How many columns to sum as integers before scaling, if not all of them."""
     K, blocks = product.qdata.shape[1], product.scale.shape[1]
+    most = 32 if codes.qdata.itemsize == 4 else operands.BLOCK  # more fp32 would not fit shared memory
     if blocks > 1:
-        return gcd(K // blocks, operands.BLOCK)
-    return operands.BLOCK if codes.scale.shape[-1] > 1 or K > EXACT_SPAN else None
+        return gcd(K // blocks, most)
+    return most if codes.scale.shape[-1] > 1 or K > EXACT_SPAN else None
 
 
 def gemm(codes: Codes, product: Product, epilogue: Epilogue, tile: Tile, role: int) -> Launch:
@@ -196,8 +197,7 @@ def gemm(codes: Codes, product: Product, epilogue: Epilogue, tile: Tile, role: i
     sizes = (M, T, N, K // unit, R, None if role == SERIAL else role)
     steps = (tile.m, tile.n, block_k, step, step == block_k and K % step == 0, span is not None)
     modes = (codes.scale.shape[-1] > 1, K // blocks if blocks > 1 else 0, planes, unit)
-    stages = 2 if span and codes.qdata.itemsize == 4 else tile.stages  # a span of fp32 is four tiles' bytes
-    options = {"num_warps": tile.warps, "num_stages": stages, "enable_fp_fusion": False}
+    options = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": False}
     if role != SERIAL:
         options["launch_pdl"] = True
     programs = triton.cdiv(M * planes, tile.m) * triton.cdiv(N, tile.n)
