@@ -71,4 +71,4 @@ def check_finite(weight: Tensor, name: str) -> None:
 
 
 def _progress(layers: list[Layer], action: str) -> Iterable[Layer]:
-    return tqdm(layers, desc=action, unit="layer", delay=2, leave=False)
+    return tqdm(layers, desc=action, unit="layer", delay=2, mininterval=0.5, leave=False)

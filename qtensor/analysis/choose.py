@@ -74,7 +74,8 @@ def analyze(
                 "the calls reach no float layer that quantize_ would take; analyze before quantizing"
             )
         effects = {
-            probe: _effects(replay, probe) for probe in tqdm(reached, "Analyzing", unit="layer", delay=2)
+            probe: _effects(replay, probe)
+            for probe in tqdm(reached, "Analyzing", unit="layer", delay=2, mininterval=0.5)
         }
         modes, output_error = _search(replay, effects, _HEADROOM * budget)
 

@@ -70,7 +70,9 @@ def as_dtype(value: Tensor, dtype: torch.dtype) -> Tensor:
 def progress(tensors: Mapping[str, Stored], action: str) -> Iterator[tuple[str, Stored]]:
     """The items, with a progress bar by bytes once the work has taken two seconds."""
     total = sum(stored.nbytes for stored in tensors.values())
-    with tqdm(total=total, desc=action, unit="B", unit_scale=True, delay=2, leave=False) as bar:
+    with tqdm(
+        total=total, desc=action, unit="B", unit_scale=True, delay=2, mininterval=0.5, leave=False
+    ) as bar:
         for key, stored in tensors.items():
             yield key, stored
             bar.update(stored.nbytes)
