@@ -24,6 +24,10 @@ class Slot(NamedTuple):
         """`value` as a parameter, if the slot holds one."""
         if not isinstance(self.tensor, nn.Parameter):
             return value
+        if isinstance(value, QuantizedTensor) and not value._is_view():
+            # What nn.Parameter does with a subclass, less a `detach` that costs a second of imports.
+            value._is_param = True  # type: ignore[attr-defined]
+            return value
         return nn.Parameter(value, self.tensor.requires_grad and not isinstance(value, QuantizedTensor))
 
 

@@ -189,3 +189,10 @@ def test_examples_in_the_docs(tmp_path, monkeypatch):
     names = run_examples("checkpoints.md", {"MyModel": Tiny}, {'"cuda"': '"cpu"'})
     assert_same(names["loaded"].state_dict(), names["model"].state_dict())
     assert_same(names["state"], names["model"].state_dict())
+
+
+def test_loaded_weights_are_frozen_parameters(tmp_path):
+    qtensor.load_(model := on_meta(), qtensor.save(quantized(), tmp_path / "model.safetensors"))
+    weight = model.blocks[0].fc1.weight
+    assert isinstance(weight, nn.Parameter) and not weight.requires_grad
+    assert dict(model.named_parameters())["blocks.0.fc1.weight"] is weight
