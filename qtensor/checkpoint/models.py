@@ -26,7 +26,7 @@ class Slot(NamedTuple):
             return value
         if isinstance(value, QuantizedTensor) and not value._is_view():
             # What nn.Parameter does with a subclass, less a `detach` that costs a second of imports.
-            value._is_param = True  # type: ignore[attr-defined]
+            value._is_param = True
             return value
         return nn.Parameter(value, self.tensor.requires_grad and not isinstance(value, QuantizedTensor))
 
