@@ -71,6 +71,11 @@ def find_layers(model: nn.Module, every_quantized: bool = False) -> list[Layer]:
     ]
 
 
+def layer_input(args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> Tensor:
+    """In a forward hook, the layer's one input, however it was passed."""
+    return args[0] if args else next(iter(kwargs.values()))
+
+
 def checked_patterns(patterns: Patterns, names: Iterable[str], argument: str) -> list[str]:
     """The patterns as a list. One that matches none of `names` is a `ValueError`."""
     result = [patterns] if isinstance(patterns, str) else list(patterns or ())

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from qtensor.backends.operands import ACTIVATION_MODES
-from qtensor.layers import Layer
+from qtensor.layers import Layer, layer_input
 from qtensor.layouts import Layout
 from qtensor.tensor import QuantizedTensor
 
@@ -66,7 +66,7 @@ Hooks = dict[Probe, Callable[[nn.Module, Tensor, Tensor], Tensor]]
 @contextmanager
 def _hooked(hooks: Hooks) -> Iterator[None]:
     def call(hook: Any, module: nn.Module, args: Any, kwargs: Any, output: Tensor) -> Tensor:
-        return hook(module, (args[0] if args else next(iter(kwargs.values()))).to(output.device), output)
+        return hook(module, layer_input(args, kwargs).to(output.device), output)
 
     handles = [
         module.register_forward_hook(partial(call, hook), with_kwargs=True)

@@ -18,7 +18,7 @@ from qtensor import ops
 from qtensor.checkpoint.errors import blame, listing
 from qtensor.checkpoint.models import plain_key
 from qtensor.checkpoint.names import KeyMapping
-from qtensor.layers import Layer, find_layers
+from qtensor.layers import Layer, find_layers, layer_input
 from qtensor.lora import reader, targets
 from qtensor.tensor import QuantizedTensor
 
@@ -185,7 +185,7 @@ def _set_hook(module: Any, factors: tuple[Tensor, ...]) -> bool:
 
 
 def _add_lora(module: Any, args: tuple[Tensor, ...], kwargs: dict[str, Tensor], output: Tensor) -> Tensor:
-    x = args[0] if args else next(iter(kwargs.values()))
+    x = layer_input(args, kwargs)
     # Offloading may have moved the factors away again by now.
     x, down, up = (t.to(output) for t in (x, module._qtensor_down, module._qtensor_up))
     return output + F.linear(F.linear(x, down), up)

@@ -1,6 +1,6 @@
 """What follows the q and k projections. Only the compiler pass calls this op.
 
-Inductor's own kernel for it reads every value three times, and takes 6% of an INT8 FLUX step.
+In an INT8 FLUX step on an H200, Inductor's own kernels for it take 0.65 ms, and this 0.21.
 """
 
 from functools import partial

@@ -68,15 +68,9 @@ def through_weight(grad: Tensor, weight: Weight, group_size: int) -> Tensor:
     )
 
 
-def _is_plain(source: Input) -> bool:
-    return source.acts == "none" and all(
-        t is None for t in (source.norm_weight, source.mod_scale, source.mod_shift)
-    )
-
-
 def _through_prologue(source: Input, grad: Tensor) -> Input:
     """The gradient of each tensor in `source`, in its place."""
-    if _is_plain(source):
+    if source.is_plain():
         return source._replace(xs=[grad])
     create_graph = torch.is_grad_enabled()
 
@@ -101,7 +95,7 @@ class _Linear(torch.autograd.Function):
         source, rest = tree_unflatten(leaves, spec)
         ctx.spec = spec
         # Like a float layer with a frozen weight, a plain call keeps no activation.
-        kept = source._replace(xs=[None]) if _is_plain(source) and rest.residual_scale is None else source
+        kept = source._replace(xs=[None]) if source.is_plain() and rest.residual_scale is None else source
         saved = tree_flatten((kept, rest._replace(residual=None)))[0]
         # Autograd refuses to save inference tensors, which a model quantized under inference_mode is made of.
         tracked = [isinstance(leaf, Tensor) and not leaf.is_inference() for leaf in saved]
