@@ -45,10 +45,10 @@ def show(label, figures):
     print(f"{label!s:<34}", "  ".join(f"{name} {value:.1f}" for name, value in figures.items()), flush=True)
 
 
-def race(label, contenders):
+def race(label, contenders, rows=0):
     """`contenders` maps a name to a function and the weights to call it with."""
     runs = {name: lambda f=f, ws=ws: [f(w) is None for w in ws] for name, (f, ws) in contenders.items()}
-    times = device_microseconds(runs)
+    times = device_microseconds(runs, 0.1 if rows > 2048 else 0.01)  # large layers settle at the power limit
     show(label, {name: time / len(contenders[name][1]) for name, time in times.items()})
 
 
@@ -66,7 +66,7 @@ def linear(rows, N, K, dtype=torch.bfloat16, **layouts):
     sets, bias = weights(N, K, dtype, **layouts), randn(N, dtype=dtype)
     for M in rows:
         run = partial(F.linear, randn(M, K, dtype=dtype), bias=bias)
-        race((M, N, K), {name: (run, ws) for name, ws in sets.items()})
+        race((M, N, K), {name: (run, ws) for name, ws in sets.items()}, M)
 
 
 def large():
@@ -93,7 +93,7 @@ def dtypes_and_odd_sizes():
 
 def modes():
     layouts = {mode: ConvRot(activations=mode) for mode in ("row", "block", "two_pass", "float")}
-    layouts |= {"blockwise": BlockWiseINT8(), "tensorwise": TensorWiseINT8()}
+    layouts |= {"blockwise": BlockWiseINT8(), "float, unrotated": TensorWiseINT8(True, activations="float")}
     for N, K in (3072, 3072), (12288, 3072), (5120, 13824):
         linear([1, 16, 512, 4608, 16384], N, K, **layouts)
 
@@ -121,6 +121,7 @@ def fused():
         race(
             (act, M, N, K),
             {"qtensor": (partial(ConvRot.linear_input_act, x=x, **options), ws), "ck": (theirs, ws)},
+            M,
         )
 
 

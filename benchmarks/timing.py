@@ -1,4 +1,4 @@
-"""Clocks. Contenders take turns, with another going first each round, because a card slows as it heats."""
+"""Clocks. Contenders take turns, in reverse order every other round, because a card slows as it heats."""
 
 import statistics
 import time
@@ -30,17 +30,22 @@ def _captured(run):
     return graph.replay
 
 
-def device_microseconds(runs, seconds=0.02, rounds=3):
-    """The median time of each of `runs`: by CUDA-graph replay on a GPU, so that the host is left out."""
+def device_microseconds(runs, seconds=0.01, rounds=3):
+    """The median time of each of `runs`: by CUDA-graph replay on a GPU, so that the host is left out.
+
+    A turn starts with as long again untimed, or it would run at the clock rate that the last contender left.
+    """
     for run in runs.values():
         run()
     if torch.cuda.is_available():
         runs = {name: _captured(run) for name, run in runs.items()}
     calls = {name: max(int(seconds / wall_seconds(run, 2)), 2) for name, run in runs.items()}
     names, times = list(runs), {name: [] for name in runs}
-    for turn in range(rounds):
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+    for _ in range(rounds):
+        for name in names:
+            wall_seconds(runs[name], calls[name])
             times[name].append(wall_seconds(runs[name], calls[name]))
+        names.reverse()
     return {name: statistics.median(values) * 1e6 for name, values in times.items()}
 
 

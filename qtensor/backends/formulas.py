@@ -1,7 +1,7 @@
 """The prologue, the rotation and the rounding in plain PyTorch. These define what the kernels compute."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 
 import torch
 import torch.nn.functional as F
@@ -48,7 +48,8 @@ def activate(prologue: Prologue) -> Tensor:
 def rotate(x: Tensor, group_size: int) -> Tensor:
     """Multiply each run of `group_size` columns of fp32 `x` by H, which is its own inverse.
 
-    H is a Kronecker power of H4 = (1 − 2 · anti-identity) / 2, applied two factors at a time.
+    H is a Kronecker power of H4 = (1 − 2 · anti-identity) / 2, applied two factors at a time, and the last
+    three together: one left over would take longer than the rest.
     """
     if group_size == 1:
         return x
@@ -57,10 +58,9 @@ def rotate(x: Tensor, group_size: int) -> Tensor:
     lowered = library is not None and library.matmul.fp32_precision not in ("none", "ieee")
     y = x.double() if lowered else x
     h4 = 0.5 - torch.eye(4, dtype=y.dtype, device=x.device).flip(0)
-    h16 = torch.kron(h4, h4)
     done = 1
     while done < group_size:
-        h = h16 if group_size // done >= 16 else h4
+        h = reduce(torch.kron, [h4] * {4: 1, 64: 3}.get(group_size // done, 2))
         y = y.reshape(-1, len(h)) @ h if done == 1 else h @ y.reshape(-1, len(h), done)
         done *= len(h)
     return y.view(x.shape).float()

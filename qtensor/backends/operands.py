@@ -37,7 +37,8 @@ class Prologue(NamedTuple):
 class Codes(NamedTuple):
     """A rotated, quantized input: contiguous `qdata` (M, planes, K) and `scale` (M, planes, blocks).
 
-    The planes add up to the input; only "two_pass" has a second. In "float" mode the codes are unrounded.
+    The planes add up to the input; only "two_pass" has a second. In "float" mode the codes are unrounded,
+    and have no scale (0 blocks) unless they are fp16, whose range needs one.
     """
 
     qdata: Tensor
@@ -85,8 +86,8 @@ class Backend(Protocol):
     def detail(self) -> str:
         """What it runs on this device, for `status()`."""
 
-    def chunk_rows(self, row_bytes: int) -> int:
-        """How many rows to take at a time, if each needs `row_bytes` of scratch."""
+    def chunk_rows(self, M: int, row_bytes: int) -> int:
+        """How many of M rows to take at a time, if each needs `row_bytes` of scratch."""
 
     def quantize(self, prologue: Prologue, group_size: int, codes: Codes) -> None: ...
 

@@ -28,7 +28,7 @@ class Reference:
     def detail(self) -> str:
         return f"float GEMM: {self.int_mm_problem}" if self.int_mm_problem else "torch._int_mm"
 
-    def chunk_rows(self, row_bytes: int) -> int:
+    def chunk_rows(self, M: int, row_bytes: int) -> int:
         return scratch_limit() // 2 // row_bytes  # the other half is for tiles
 
     def _tile_elements(self) -> int:
@@ -95,7 +95,9 @@ class Reference:
         total = None
         for start, end in pairwise(edges):
             y = self._dot(x[:, start:end], qdata[:, start:end], dtype)
-            y.mul_(scale[:, start // w_block]).mul_(x_scale[:, start // x_block, None])
+            y.mul_(scale[:, start // w_block])
+            if x_scale.shape[1]:
+                y.mul_(x_scale[:, start // x_block, None])
             total = y if total is None else total.add_(y)
         assert total is not None
         return total if planes == 1 else total.view(M, planes, -1).sum(1)
@@ -121,6 +123,9 @@ def _round(x: Tensor, codes: Codes) -> None:
     """Quantize fp32 rows into `codes`, whose shape and dtype tell the mode."""
     M, planes, K = codes.qdata.shape
     blocks = codes.scale.shape[-1]
+    if not blocks:
+        codes.qdata[:, 0] = x
+        return
     x = F.pad(x, (0, -K % BLOCK)).view(M, blocks, BLOCK) if blocks > 1 else x[:, None]
     scale = formulas.absmax_scale(x)
     x = (x / scale).view(M, -1)[:, :K]

@@ -91,7 +91,8 @@ class Input(NamedTuple):
         """The shapes of the codes and of their scales, for an activated input of `shape`."""
         *lead, K = shape
         planes = 2 if self.activations == "two_pass" else 1
-        blocks = (K + BLOCK - 1) // BLOCK if self.activations == "block" else 1
+        scaled = self.code_dtype in (torch.int8, torch.float16)
+        blocks = (K + BLOCK - 1) // BLOCK if self.activations == "block" else int(scaled)
         return (*lead, planes, K), (*lead, planes, blocks)
 
     @property

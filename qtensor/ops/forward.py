@@ -47,7 +47,7 @@ def _empty_codes(source: Input, shape: Shape) -> Codes:
 
 
 def _flat(codes: Codes, lead: Shape) -> Codes:
-    return Codes._make(t.expand(*lead, -1, -1).reshape(-1, *t.shape[-2:]).contiguous() for t in codes)
+    return Codes._make(t.expand(*lead, -1, -1).reshape(prod(lead), *t.shape[-2:]).contiguous() for t in codes)
 
 
 def _quantize_rows(*args: Any) -> list[Tensor]:
@@ -97,6 +97,18 @@ def _multiply(
     on.gemm(x, products, epilogue)
 
 
+def _ready_codes(source: Input, linear: Linear, shape: Shape) -> Codes | None:
+    """A prepared input, or one that the quantizer would only copy."""
+    x = source.xs[0]
+    if linear.x_scale is not None:
+        return Codes(x, linear.x_scale)
+    qdata, scale = source.code_shapes(shape)
+    unchanged = source.is_plain() and source.group_size == 1 and not scale[-1] and x.dtype == source.dtype
+    if unchanged and x.shape == shape and x.is_contiguous():
+        return Codes(x.view(qdata), x.new_empty(scale))
+    return None
+
+
 def _fill(source: Input, linear: Linear, shape: Shape, outs: list[Tensor]) -> None:
     """Compute into `outs`, in chunks of rows that keep the quantized input within the scratch limit."""
     lead, K, device = shape[:-1], shape[-1], outs[0].device
@@ -111,13 +123,13 @@ def _fill(source: Input, linear: Linear, shape: Shape, outs: list[Tensor]) -> No
     )
     row_bytes = 1 + sum(4 * len(weight.down) for weight in weights if weight.down is not None)
     x: Prologue | Codes
-    if linear.x_scale is None:
+    if codes := _ready_codes(source, linear, shape):
+        x = _flat(codes, lead)
+    else:
         x = _prologue(source, shape)
         qdata, scale = source.code_shapes((K,))
         row_bytes += prod(qdata) * source.code_dtype.itemsize + prod(scale) * 4
-    else:
-        x = _flat(Codes(source.xs[0], linear.x_scale), lead)
-    chunks = list(row_chunks(*_grid(lead), selection.select(device).chunk_rows(row_bytes)))
+    chunks = list(row_chunks(*_grid(lead), selection.select(device).chunk_rows(prod(lead), row_bytes)))
     if len(chunks) > 1:
         replay.abandon()
     for grid, rows in chunks:
@@ -161,7 +173,7 @@ def _linear_out(out: Tensor, *args: Any) -> None:
     read += [linear.residual_scale, None if _same_view(linear.residual, out) else linear.residual]
     storage = out.untyped_storage().data_ptr()
     shared = any(tensor is not None and tensor.untyped_storage().data_ptr() == storage for tensor in read)
-    if shared or not _has_dense_rows(out):
+    if shared or not _is_matrix(out):
         _check_out(out, *args)
         out.copy_(_linear(*args)[0])
     else:
@@ -173,9 +185,9 @@ def _same_view(a: Tensor | None, b: Tensor) -> bool:
     return a is not None and a.dtype == b.dtype and a.is_set_to(b)
 
 
-def _has_dense_rows(out: Tensor) -> bool:
-    """Whether `out` is a matrix with a row stride, as a range of columns of a contiguous tensor is."""
-    if out.is_contiguous():
+def _is_matrix(out: Tensor) -> bool:
+    """Whether `out` is a matrix: a range of columns of a contiguous tensor, or the transpose of one."""
+    if out.is_contiguous() or (out.dim() == 2 and out.t().is_contiguous()):
         return True
     sizes, strides = out.shape, out.stride()
     nested = all(strides[i] == strides[i + 1] * sizes[i + 1] for i in range(out.dim() - 2))

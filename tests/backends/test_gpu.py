@@ -66,7 +66,7 @@ def test_float_activations_on_every_tile(dtype, rank):
     N, K = 3064, 832
     weight = QuantizedTensor.from_float(randn(N, K, dtype=dtype), ConvRot(activations="float"))
     weight = with_adapter(weight, rank) if rank else weight
-    for M in 3, 100, 500, 1000, 4700:
+    for M in 3, 12, 100, 500, 1000, 4700:
         x, bias, residual, gate = (randn(*shape, dtype=dtype) for shape in [(M, K), (N,), (M, N), (N,)])
         assert error(*on_both(partial(ConvRot.linear_residual, weight, x, bias, 30 * residual, gate))) < 5e-3
 
@@ -74,13 +74,13 @@ def test_float_activations_on_every_tile(dtype, rank):
 @pytest.mark.parametrize("K", [3072, 12288])
 @pytest.mark.parametrize("act", [None, "gelu_tanh", "situ"])
 def test_few_rows_and_many_quantize_to_the_same_bits(K, act):
-    weight, x = QuantizedTensor.from_float(randn(16, K)), randn(600, K * (2 if act == "situ" else 1))
+    weight, x = QuantizedTensor.from_float(randn(16, K)), randn(800, K * (2 if act == "situ" else 1))
     modulate = randn(K), randn(K)
     many, few = (ConvRot.prepare_input(weight, rows, act, modulate=modulate) for rows in (x, x[:500]))
     assert torch.equal(many.qdata[:500], few.qdata) and torch.equal(many.scale[:500], few.scale)
 
 
-@pytest.mark.parametrize("M", [200, 4500])
+@pytest.mark.parametrize("M", [77, 200, 4500])
 def test_a_ragged_last_tile_adds_to_a_residual_in_place_once(M):
     weight, x, residual = QuantizedTensor.from_float(randn(3072, 512)), randn(M, 512), randn(M, 3072)
     for _ in range(2):

@@ -68,7 +68,7 @@ def test_many_slices_equal_one(gemm, layout, dtype, monkeypatch):
     whole = weight.linear_input_act(x, bias, "layer_norm", None, 1e-6, residual, gate)
     monkeypatch.setattr(Reference, "_tile_elements", lambda self: 1024)
     for rows in 4, 22:
-        monkeypatch.setattr(Reference, "chunk_rows", lambda self, row_bytes, rows=rows: rows)
+        monkeypatch.setattr(Reference, "chunk_rows", lambda self, M, row_bytes, rows=rows: rows)
         assert torch.equal(weight.linear_input_act(x, bias, "layer_norm", None, 1e-6, residual, gate), whole)
 
 

@@ -32,7 +32,7 @@ def empty(*shape, dtype=torch.bfloat16):
 
 
 def codes(mode):
-    planes, blocks = 1 + (mode == "two_pass"), K // 128 if mode == "block" else 1
+    planes, blocks = 1 + (mode == "two_pass"), {"block": K // 128, "float": 0}.get(mode, 1)
     qdata = empty(M, planes, K, dtype=torch.bfloat16 if mode == "float" else torch.int8)
     return Codes(qdata, empty(M, planes, blocks, dtype=torch.float32))
 

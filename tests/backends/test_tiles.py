@@ -1,8 +1,10 @@
 import random
 
 import pytest
+import torch
 
 tiles = pytest.importorskip("qtensor.backends.triton.tiles")
+Triton = pytest.importorskip("qtensor.backends.triton").Triton
 
 
 @pytest.mark.parametrize(
@@ -16,9 +18,14 @@ def test_a_plan_covers_each_row_once_with_tiles_from_the_table(tables):
         shared, plan = tiles.choose(table, M, planes, widths, 132)
         assert {shared, *(tile for tile, _ in plan)} <= set(table)
         assert [0, *(rows.stop for _, rows in plan)] == [*(rows.start for _, rows in plan), M]
-        assert all(rows and (tile.hopper or len(rows) == M) for tile, rows in plan)
+        assert all(rows and (tile.loads == "gluon" or len(rows) == M) for tile, rows in plan)
 
 
 def test_a_short_last_wave_takes_narrow_tiles():
     _, plan = tiles.choose(tiles.HOPPER["int8"], 4608, 1, [3072], 132)
     assert [(tile.n, rows) for tile, rows in plan] == [(256, range(4224)), (128, range(4224, 4608))]
+
+
+def test_rows_that_fit_the_scratch_limit_are_one_chunk():
+    backend = Triton(torch.device("cpu"), 90, 132)
+    assert [backend.chunk_rows(M, 24576) for M in (4608, 5461, 5462)] == [4608, 5461, 4224]

@@ -5,6 +5,7 @@ import random
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -147,6 +148,55 @@ def test_joined_inputs(mode):
     weight = QuantizedTensor.from_float(randn(40, 2048))
     got, expected = on_both(lambda: ops.linear(*source, None, list(weight.operands()), None, None)[0])
     assert error(got, expected) < 1e-3
+
+
+@kernels
+@pytest.mark.parametrize("M", [5, 13, 77])
+@pytest.mark.parametrize("mode", ["row", "two_pass", "float"])
+def test_the_small_tiles_of_sm_90(M, mode, monkeypatch):
+    from qtensor.backends.triton import Triton, tiles
+
+    table = tiles.HOPPER["swapped float"][:2] if mode == "float" else tiles.HOPPER["int8"][2:3]
+    tile = table[-1] if table[0].m < M else table[0]
+    monkeypatch.setattr(Triton, "_table", lambda *_: table)
+    monkeypatch.setattr(tiles, "choose", lambda *_: (tile, [(tile, range(M))]))
+    weight = QuantizedTensor.from_float(randn(72, 832, dtype=DTYPES[-1]), ConvRot(activations=mode))
+    x, bias, residual = (randn(*shape, dtype=DTYPES[-1]) for shape in [(M, 832), (72,), (M, 72)])
+
+    def in_place():
+        out = 30 * residual
+        return ConvRot.linear_residual(weight, x, bias, out, out=out)
+
+    assert error(*on_both(in_place)) < 5e-3
+
+
+@kernels
+@pytest.mark.parametrize("M", [3, 150])
+def test_an_output_is_written_transposed(M):
+    weight, x = QuantizedTensor.from_float(randn(136, 256)), randn(M, 256)
+    for got, expected in on_both(lambda: (weight @ x.t(), F.linear(x, weight))):
+        assert got.is_contiguous() and torch.equal(got, expected.t())
+
+
+@kernels
+@pytest.mark.parametrize("dtype", sorted({*DTYPES} - {torch.float16}, key=str))
+def test_an_unrotated_weight_only_layer_takes_its_input_exactly(dtype):
+    identity = torch.eye(64, dtype=torch.int8, device=DEVICE)
+    weight = QuantizedTensor.from_qdata(identity, 1.0, TensorWiseINT8(activations="float"), dtype)
+    x = randn(2, 20, 128, dtype=dtype)
+    for rows in x[..., :64], x[..., :64].contiguous():
+        assert all(torch.equal(y, rows) for y in on_both(partial(F.linear, rows, weight)))
+
+
+@kernels
+def test_folded_loads_give_the_same_codes():
+    weight, x = QuantizedTensor.from_float(randn(1, 12288)), randn(2, 12288)
+    with qtensor.use_backend("triton"):
+        plain = ConvRot.prepare_input(weight, x)
+    with pytest.MonkeyPatch.context() as patch, qtensor.use_backend("triton"):
+        patch.setattr("qtensor.backends.triton.tiles.FEW_ROWS", 0)
+        folded = ConvRot.prepare_input(weight, x)
+    assert torch.equal(plain.qdata, folded.qdata) and torch.equal(plain.scale, folded.scale)
 
 
 @kernels

@@ -59,7 +59,8 @@ def operands(kind, device="cpu"):
 def check(product, x, w, b):
     with qtensor.no_fallback(), Watch() as watch:
         got = product(x, w, b)
-    assert (watch.calls["qtensor.linear"], watch.calls["qtensor.dequantize"]) == (1, 0)
+    assert watch.calls["qtensor.linear"] + watch.calls["qtensor.linear_out"] == 1
+    assert watch.calls["qtensor.dequantize"] == 0
     expected = product(x, w.dequantize(), b)
     assert got.dtype == expected.dtype and got.is_contiguous()
     assert error(got, expected) < 0.015

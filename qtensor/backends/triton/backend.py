@@ -46,11 +46,11 @@ class Triton:
         target = f"sm_{self.arch}" if isinstance(self.arch, int) else self.arch or "the interpreter"
         return f"Triton {triton.__version__} on {target}"
 
-    def chunk_rows(self, row_bytes: int) -> int:
+    def chunk_rows(self, M: int, row_bytes: int) -> int:
         # With this many rows of tiles, any four columns of tiles fill a whole wave.
         wave = 128 * max(self.processors // 4, 1)
         rows = scratch_limit() // row_bytes
-        return rows // wave * wave or rows // 128 * 128 or rows
+        return M if rows >= M else rows // wave * wave or rows // 128 * 128 or rows
 
     def quantize(self, prologue: Prologue, group_size: int, codes: Codes) -> None:
         many, few = self.quantize_launches(prologue, group_size, codes)
@@ -112,12 +112,12 @@ class Triton:
         )
         if self.arch == 90 and hopper.takes(codes, product, epilogue):
             return tiles.HOPPER[f"swapped {kind}" if hopper.swaps(codes, product) else kind]
-        return self.tables[kind]
+        return self.tables["bytewise" if kind != "scaled" and gemm.is_bytewise(product.qdata) else kind]
 
     def _launch(
         self, codes: Codes, product: Product, epilogue: Epilogue, tile: tiles.Tile, rows: range, first: bool
     ) -> Launch:
         role = ((LEADER if first else FOLLOWER) if self.overlap else SERIAL).value
-        if tile.hopper:
+        if tile.loads == "gluon":
             return hopper.gemm(codes, product, epilogue, tile, role, rows, self.processors)
         return gemm.gemm(codes, product, epilogue, tile, role)

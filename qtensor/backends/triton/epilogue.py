@@ -70,7 +70,7 @@ def load_tokens(operand: tl.tuple, rows: tl.tensor, cols: tl.tensor, T: tl.tenso
 @triton.jit
 def finish(
     y: tl.tensor,
-    bias: tl.tuple,
+    bias: tl.tensor,
     gate: tl.tuple,
     residual: tl.tensor,
     rows: tl.tensor,
@@ -80,7 +80,7 @@ def finish(
 ) -> tl.tensor:
     """`residual + gate · (y + bias)`, in fp32."""
     if bias is not None:
-        y += load_columns(bias, cols, N)
+        y += bias
     if gate is not None:
         if len(gate) == 2:
             y = tl.fma(y, load_columns(gate, cols, N), residual)

@@ -1,9 +1,11 @@
-"""The GEMM on pointer loads: every device, mode, shape and stride."""
+"""The GEMM for every device, mode, shape and stride."""
 
 from math import gcd
 
 import triton
 import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from qtensor.backends import operands
 from qtensor.backends.operands import EXACT_SPAN, Codes, Epilogue, Product
@@ -17,7 +19,7 @@ from qtensor.backends.triton.epilogue import (
     load_tokens,
     locate,
 )
-from qtensor.backends.triton.launch import Launch, strided
+from qtensor.backends.triton.launch import Launch, pointers, strided
 from qtensor.backends.triton.tiles import Tile
 
 BLOCK = tl.constexpr(operands.BLOCK)
@@ -30,15 +32,15 @@ def _dot(x: tl.tensor, w: tl.tensor, acc: tl.tensor) -> tl.tensor:
     if x.dtype == tl.int8:
         return tl.dot(x, w.T, acc, out_dtype=tl.int32)
     else:
-        return tl.dot(w.to(x.dtype), x.T, acc, input_precision="ieee")
+        return tl.dot(w.to(x.dtype), tl.trans(x), acc, input_precision="ieee")
 
 
 @triton.jit
-def _zeros(x_ptr: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tensor:
+def _zeros(x_ptr: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT: tl.constexpr) -> tl.tensor:
     if x_ptr.dtype.element_ty == tl.int8:
         return tl.zeros((BLOCK_M, BLOCK_N), tl.int32)
     else:
-        return tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+        return tl.zeros((SPLIT, BLOCK_N, BLOCK_M) if SPLIT > 1 else (BLOCK_N, BLOCK_M), tl.float32)
 
 
 @triton.jit
@@ -46,7 +48,31 @@ def _upright(acc: tl.tensor) -> tl.tensor:
     if acc.dtype == tl.int32:
         return acc.to(tl.float32)
     else:
-        return acc.T
+        return tl.trans(tl.sum(acc, 0) if len(acc.shape) == 3 else acc)
+
+
+@triton.jit
+def _depths(BLOCK_K: tl.constexpr, SPLIT: tl.constexpr) -> tl.tensor:
+    """The columns of one step. With SPLIT, that many warps each take a run of them."""
+    ks = tl.arange(0, BLOCK_K // SPLIT)[None, :]
+    return tl.arange(0, SPLIT)[:, None, None] * ks.numel + ks if SPLIT > 1 else ks
+
+
+@triton.jit
+def _vectors(
+    w_scale: tl.tuple,
+    x_scale_ptr: tl.tensor,
+    bias: tl.tuple,
+    x_rows: tl.tensor,
+    cols: tl.tensor,
+    N: tl.tensor,
+    X_BLOCKS: tl.constexpr,
+    W_BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The scales that hold for whole columns and whole rows, and the bias."""
+    by_column = 1.0 if W_BLOCK else load_columns(w_scale, cols, N)
+    by_row = 1.0 if X_BLOCKS or x_scale_ptr is None else tl.load(x_scale_ptr + x_rows)[:, None]
+    return by_column, by_row, 0.0 if bias is None else load_columns(bias, cols, N)
 
 
 @triton.jit
@@ -68,8 +94,9 @@ def gemm_kernel(
     x_scale_ptr: tl.tensor,
     w: tl.tuple,
     w_scale: tl.tuple,
-    out_ptr: tl.tensor,
-    out_stride: tl.tensor,
+    out: tl.tuple,
+    x_blocks: tl.tensor,
+    w_blocks: tl.tensor,
     bias: tl.tuple,
     hidden_ptr: tl.tensor,
     up: tl.tuple,
@@ -84,6 +111,7 @@ def gemm_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    SPLIT: tl.constexpr,
     STEP: tl.constexpr,
     EVEN_K: tl.constexpr,
     STEPWISE: tl.constexpr,
@@ -95,39 +123,39 @@ def gemm_kernel(
     """K advances by STEP. If STEPWISE, each step's product is scaled and summed in fp32.
 
     K and the weight's row stride come in UNITs, since Triton itself only notices multiples of 16.
+    The codes are loaded through the tensor descriptors `x_blocks` and `w_blocks`, if there are any.
     """
     TOKENS: tl.constexpr = BLOCK_M // PLANES
     K, w_stride = K * UNIT, w[1] * UNIT
     tile_m, tile_n = locate(tl.program_id(0), tl.cdiv(M, TOKENS), tl.cdiv(N, BLOCK_N))
-    x_rows = tl.minimum(tile_m * BLOCK_M + tl.arange(0, BLOCK_M), M * PLANES - 1).to(tl.int64)
-    present = (tile_m * BLOCK_M + tl.arange(0, BLOCK_M) < M * PLANES)[:, None]
+    # A descriptor is slow past its edge, so the last tile moves up.
+    top = tile_m * TOKENS if x_blocks is None else max(min(tile_m * TOKENS, M - TOKENS), 0)
+    x_rows = tl.minimum(top * PLANES + tl.arange(0, BLOCK_M), M * PLANES - 1).to(tl.int64)
+    present = (top * PLANES + tl.arange(0, BLOCK_M) < M * PLANES)[:, None]
     cols = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)
     w_rows = tl.minimum(cols, N - 1).to(tl.int64)
-    ks = tl.arange(0, BLOCK_K)
-    x_ptrs = x_ptr + x_rows[:, None] * K + ks[None, :]
-    w_ptrs = w[0] + w_rows[:, None] * w_stride + ks.to(tl.int64)[None, :] * w[2]
+    ks = _depths(BLOCK_K, SPLIT)
+    x_ptrs = x_ptr + x_rows[:, None] * K + ks
+    w_ptrs = w[0] + w_rows[:, None] * w_stride + ks.to(tl.int64) * w[2]
     if role is not None:
-        if BLOCK_M == 16:
-            # The weight starts on its way to L2 while the quantizer runs: 0.4 µs of 5 at 2048 × 2048.
-            ahead = (
-                w[0] + w_rows[:, None] * w_stride + tl.minimum(tl.arange(0, 8) * 128, K - 1)[None, :] * w[2]
-            )
-            tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [ahead], tl.int32, False, 1)
         begin(role)
 
-    acc = _zeros(x_ptr, BLOCK_M, BLOCK_N)
+    # Loading these first saves a small tile up to a tenth of its time. A large one has no registers to spare.
+    EARLY: tl.constexpr = BLOCK_N <= 64
+    if EARLY:
+        by_column, by_row, offsets = _vectors(w_scale, x_scale_ptr, bias, x_rows, cols, N, X_BLOCKS, W_BLOCK)
+    acc = _zeros(x_ptr, BLOCK_M, BLOCK_N, SPLIT)
     y = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for k in range(0, K, STEP):
-        if EVEN_K:
+        if x_blocks is not None:
+            x_tile, w_tile = x_blocks.load([top * PLANES, k]), w_blocks.load([tile_n * BLOCK_N, k])
+        elif EVEN_K:
             x_tile, w_tile = tl.load(x_ptrs, mask=present, other=0), tl.load(w_ptrs)
         else:
-            mask = ((ks < STEP) & (ks < K - k))[None, :]
-            x_tile, w_tile = (
-                tl.load(x_ptrs, mask=present & mask, other=0),
-                tl.load(w_ptrs, mask=mask, other=0),
-            )
+            mask = (ks < STEP) & (ks < K - k)
+            x_tile, w_tile = tl.load(x_ptrs, present & mask, other=0), tl.load(w_ptrs, mask, other=0)
         if STEPWISE:
-            term = _upright(_dot(x_tile, w_tile, _zeros(x_ptr, BLOCK_M, BLOCK_N)))
+            term = _upright(_dot(x_tile, w_tile, _zeros(x_ptr, BLOCK_M, BLOCK_N, SPLIT)))
             if W_BLOCK:
                 factor = tl.load(w_scale[0] + w_rows * w_scale[1] + k // W_BLOCK * w_scale[2])[None, :]
             else:
@@ -140,23 +168,21 @@ def gemm_kernel(
         x_ptrs += STEP
         w_ptrs += STEP * w[2]
 
-    if not STEPWISE:
-        y = _upright(acc)
-    if not W_BLOCK:
-        y *= load_columns(w_scale, cols, N)
-    if not X_BLOCKS:
-        y *= tl.load(x_scale_ptr + x_rows)[:, None]
+    if not EARLY:
+        by_column, by_row, offsets = _vectors(w_scale, x_scale_ptr, bias, x_rows, cols, N, X_BLOCKS, W_BLOCK)
+    y = (y if STEPWISE else _upright(acc)) * by_column * by_row
     if PLANES == 2:
         y = tl.sum(tl.reshape(y, (TOKENS, 2, BLOCK_N)), 1)
-    tokens = tile_m * TOKENS + tl.arange(0, TOKENS)
+    tokens = top + tl.arange(0, TOKENS)
     rows = tl.minimum(tokens, M - 1)
     if up is not None:
         y = _add_adapter(y, hidden_ptr, up, rows, w_rows, R)
     if residual is not None:
         residual = load_tokens(residual, rows, cols, T, N)
-    y = finish(y, bias, gate, residual, rows, cols, T, N)
-    out_ptrs = out_ptr + tokens.to(tl.int64)[:, None] * out_stride + cols[None, :]
-    tl.store(out_ptrs, y.to(out_ptr.dtype.element_ty), mask=(tokens < M)[:, None] & (cols < N)[None, :])
+    y = finish(y, None if bias is None else offsets, gate, residual, rows, cols, T, N)
+    out_ptrs = out[0] + tokens.to(tl.int64)[:, None] * out[1] + cols.to(tl.int64)[None, :] * out[2]
+    own = (tokens >= tile_m * TOKENS) & (tokens < M)
+    tl.store(out_ptrs, y.to(out[0].dtype.element_ty), mask=own[:, None] & (cols < N)[None, :])
     if role is not None:
         end()
 
@@ -170,6 +196,17 @@ def scale_span(codes: Codes, product: Product) -> int | None:
     return most if codes.scale.shape[-1] > 1 or K > EXACT_SPAN else None
 
 
+def is_bytewise(qdata: Tensor) -> bool:
+    """Whether the rows of a weight, or of its input, cannot be copied in words of 4 bytes."""
+    return qdata.stride(1) != 1 or (qdata.shape[1] | qdata.stride(0) | int(qdata.storage_offset())) % 4 != 0
+
+
+def _describe(matrix: Tensor, height: int, tile: Tile) -> TensorDescriptor | None:
+    if tile.loads != "descriptors":
+        return None
+    return TensorDescriptor(matrix, [*matrix.shape], [*matrix.stride()], [height, tile.k])
+
+
 def gemm(codes: Codes, product: Product, epilogue: Epilogue, tile: Tile, role: int) -> Launch:
     M, planes, K = codes.qdata.shape
     N, blocks = product.scale.shape
@@ -181,11 +218,12 @@ def gemm(codes: Codes, product: Product, epilogue: Epilogue, tile: Tile, role: i
     pitch, spacing = product.qdata.stride()
     unit = gcd(K, pitch, 16) % 16 or 1
     tensors = (
-        *codes,
+        *pointers(codes),
         (product.qdata, pitch // unit, spacing),
         strided(product.scale),
-        product.out,
-        product.out.stride(0),
+        (product.out, *product.out.stride()),
+        _describe(codes.qdata.view(-1, K), tile.m, tile),
+        _describe(product.qdata, tile.n, tile),
     )
     addends = (
         strided(product.bias),
@@ -195,7 +233,7 @@ def gemm(codes: Codes, product: Product, epilogue: Epilogue, tile: Tile, role: i
         gate_operand(epilogue),
     )
     sizes = (M, T, N, K // unit, R, None if role == SERIAL else role)
-    steps = (tile.m, tile.n, block_k, step, step == block_k and K % step == 0, span is not None)
+    steps = (tile.m, tile.n, block_k, tile.split, step, step == block_k and K % step == 0, span is not None)
     modes = (codes.scale.shape[-1] > 1, K // blocks if blocks > 1 else 0, planes, unit)
     options = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": False}
     if role != SERIAL:

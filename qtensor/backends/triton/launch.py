@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from qtensor.backends import replay
-from qtensor.backends.operands import BackendError
+from qtensor.backends.operands import BackendError, Codes
 from qtensor.backends.triton.relaunch import Relaunch, tensors_in
 
 
@@ -31,6 +31,10 @@ def strided(tensor: Tensor | None) -> tuple[Any, ...] | None:
         tensor,
         *(0 if size == 1 else step for size, step in zip(tensor.shape, tensor.stride(), strict=True)),
     )
+
+
+def pointers(codes: Codes) -> tuple[Tensor, Tensor | None]:
+    return codes.qdata, codes.scale if codes.scale.shape[-1] else None
 
 
 @contextmanager

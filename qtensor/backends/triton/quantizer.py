@@ -7,7 +7,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from qtensor.backends import operands
 from qtensor.backends.operands import Codes, Prologue
-from qtensor.backends.triton.launch import Launch, strided
+from qtensor.backends.triton.launch import Launch, pointers, strided
 
 BLOCK = tl.constexpr(operands.BLOCK)
 MIN_SCALE = tl.constexpr(operands.MIN_SCALE)
@@ -55,9 +55,11 @@ def _rotate(x: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
     PIECE: tl.constexpr = x.numel
     for digit in tl.static_range(10):
         if 4**digit < GROUP:
-            # Summing in pairs fixes the order, whichever threads hold the four values.
+            # Summing in pairs fixes the order, whichever threads hold the four values. The first pair is the
+            # one that a folded load gives to one thread.
             x = tl.reshape(x, (PIECE // 4 ** (digit + 1), 2, 2, 4**digit))
-            x = 0.5 * tl.sum(tl.sum(x, 2, keep_dims=True), 1, keep_dims=True) - x
+            pairs = tl.sum(x, 2 if digit < 2 else 1, keep_dims=True)
+            x = 0.5 * tl.sum(pairs, 1 if digit < 2 else 2, keep_dims=True) - x
     return tl.reshape(x, (PIECE,))
 
 
@@ -99,14 +101,18 @@ def _load(
 ) -> tl.tensor:
     """A piece of row (b, t) as fp32, zero after `valid` columns.
 
-    With FOLD, a thread loads from each quarter of 256 columns, so a stage of the rotation needs no shuffle.
+    With FOLD, a thread also loads the columns 32 and 128 further on, which saves two shuffles in three.
     """
     ptr = operand[0] + b * operand[1] + t * operand[2] + tl.cast(start, tl.int64) * operand[3]
     if FOLD:
-        cols = tl.arange(0, PIECE // 256)[:, None] * 256 + tl.arange(0, 64)[None, :]
-        even = tl.join(_gather(ptr, operand[3], cols, valid), _gather(ptr, operand[3], cols + 128, valid))
-        odd = tl.join(_gather(ptr, operand[3], cols + 64, valid), _gather(ptr, operand[3], cols + 192, valid))
-        return tl.reshape(tl.permute(tl.join(even, odd), (0, 2, 3, 1)), (PIECE,))
+        runs = tl.arange(0, PIECE // 128)[:, None]
+        cols = runs // 2 * 256 + runs % 2 * 64 + tl.arange(0, 32)[None, :]
+        low = tl.join(_gather(ptr, operand[3], cols, valid), _gather(ptr, operand[3], cols + 32, valid))
+        high = tl.join(
+            _gather(ptr, operand[3], cols + 128, valid), _gather(ptr, operand[3], cols + 160, valid)
+        )
+        x = tl.reshape(tl.join(low, high), (PIECE // 256, 2, 32, 2, 2))
+        return tl.reshape(tl.permute(x, (0, 4, 1, 3, 2)), (PIECE,))
     else:
         return _gather(ptr, operand[3], tl.arange(0, PIECE), valid)
 
@@ -205,7 +211,7 @@ def quantize_kernel(
         values = _normalize(values, eps, K, ACTS[0] == "layer_norm")
 
     rotated = ()
-    largest = tl.zeros((PIECE,), tl.int32)
+    largest = tl.zeros((PIECE,), tl.float32)
     for i in tl.static_range(len(PIECES)):
         x = values[i]
         if weight is not None:
@@ -215,12 +221,13 @@ def quantize_kernel(
         if mod_shift is not None:
             x += _load(mod_shift, b, t, PIECES[i][2], PIECES[i][3], PIECE, FOLD)
         rotated += (_rotate(x, GROUP),)
-        largest = tl.maximum(largest, _magnitude(rotated[i]))
+        largest = tl.maximum(largest, tl.abs(rotated[i]), tl.PropagateNan.ALL)
 
     qdata_ptr += row * (PLANES * K)
-    scale_ptr += row * (PLANES * BLOCKS)
+    if BLOCKS > 0:
+        scale_ptr += row * (PLANES * BLOCKS)
     if BLOCKS == 1:
-        scale = _scale(tl.max(largest))
+        scale = _scale(tl.max(_magnitude(largest)))
         tl.store(scale_ptr, scale)
         if PLANES == 2:
             tl.store(scale_ptr + 1, tl.div_rn(scale, 254.0))
@@ -231,7 +238,10 @@ def quantize_kernel(
             scale = _scale(tl.max(_magnitude(x), 1, keep_dims=True))
             blocks = tl.arange(0, PIECE // BLOCK)[:, None] ^ ((GROUP - 1) // BLOCK)
             tl.store(scale_ptr + PIECES[i][2] // BLOCK + blocks, scale, mask=blocks * BLOCK < PIECES[i][3])
-        _round(qdata_ptr + PIECES[i][2], x, scale, PIECES[i][3], K, GROUP, PLANES)
+        if BLOCKS > 0:
+            _round(qdata_ptr + PIECES[i][2], x, scale, PIECES[i][3], K, GROUP, PLANES)
+        else:
+            _store(qdata_ptr + PIECES[i][2], x, PIECES[i][3], GROUP)
 
 
 @triton.jit
@@ -264,7 +274,7 @@ def quantize(
         offset += width
     acts, xs, ys = zip(*prologue.parts, strict=True)
     factors = map(strided, (prologue.weight, prologue.scale, prologue.shift))
-    tensors = (tuple(map(strided, xs)), tuple(map(strided, ys)), *factors, *codes)
+    tensors = (tuple(map(strided, xs)), tuple(map(strided, ys)), *factors, *pointers(codes))
     constants = (acts, tuple(pieces), piece, K, group_size, fold, planes, codes.scale.shape[-1], overlap)
     options = {"num_warps": warps} | ({"launch_pdl": True} if overlap else {})
     return Launch(quantize_kernel, M, (*tensors, xs[0].shape[1], float(prologue.eps), *constants), options)

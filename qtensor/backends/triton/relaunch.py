@@ -10,14 +10,16 @@ import threading
 from collections.abc import Iterator
 from functools import lru_cache
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import triton
 from torch import Tensor
 from triton.backends.nvidia.driver import wrap_handle_tensordesc
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+from triton.experimental.gluon.nvidia import hopper
+from triton.tools import tensor_descriptor
 
+TensorDescriptor: TypeAlias = hopper.TensorDescriptor | tensor_descriptor.TensorDescriptor
 _caught = threading.local()
 
 
@@ -58,7 +60,7 @@ def _filled(arg: Any, addresses: tuple[int, ...]) -> Any:
 
 
 def _based(descriptor: TensorDescriptor, address: int) -> TensorDescriptor:
-    moved = object.__new__(TensorDescriptor)
+    moved: Any = object.__new__(type(descriptor))
     vars(moved).update(vars(descriptor), base=_Address(address))
     return moved
 

@@ -1,46 +1,53 @@
 """Launch shapes, from tables. Nothing is tuned at run time. Timings are from an H100 or H200."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from triton import cdiv, next_power_of_2
 
 
 class Tile(NamedTuple):
-    """`k` is in bytes of the input. A `hopper` tile runs on the warp-specialized kernel."""
+    """`k` is in bytes of the input, and `split` warps share it. "gluon" is the warp-specialized kernel."""
 
     m: int
     n: int
     k: int
     warps: int
     stages: int
-    hopper: bool = False
+    loads: Literal["pointers", "descriptors", "gluon"] = "pointers"
+    split: int = 1
 
 
 # Each table runs from the smallest tile to the largest. "scaled" is for sums that are scaled block by block,
-# which hold two accumulators, and "float" for an unquantized input.
+# which hold two accumulators, and "float" for an unquantized input. "bytewise" is for rows that are loaded a
+# byte at a time, where the other tiles run out of registers: 460 µs at 4100 × 3072 × 3001, not 7400.
 Tables = dict[str, tuple[Tile, ...]]
 
+_BYTEWISE = (Tile(16, 32, 128, 4, 2), Tile(64, 64, 64, 4, 2), Tile(128, 128, 64, 8, 2))
 # These fit the 99 KiB of shared memory of RTX 30, 40 and 50 cards.
 PORTABLE: Tables = {
     "int8": (Tile(16, 32, 256, 4, 6), Tile(64, 64, 128, 4, 4), Tile(128, 128, 128, 4, 3)),
     "scaled": (Tile(16, 32, 128, 4, 6), Tile(64, 128, 128, 4, 3)),
     "float": (Tile(16, 32, 1024, 2, 3), Tile(64, 64, 128, 4, 4), Tile(128, 128, 128, 4, 3)),
+    "bytewise": _BYTEWISE,
 }
 # These fit 64 KiB. They are compiled for, but were never timed on an AMD card.
 ROCM: Tables = {
     "int8": (Tile(16, 32, 256, 2, 2), Tile(64, 64, 128, 4, 2), Tile(128, 128, 64, 8, 2)),
     "scaled": (Tile(16, 32, 128, 2, 2), Tile(64, 64, 128, 4, 2)),
     "float": (Tile(16, 32, 256, 2, 2), Tile(64, 64, 128, 4, 2), Tile(128, 128, 64, 8, 2)),
+    "bytewise": _BYTEWISE,
 }
-_SMALL = (PORTABLE["int8"][0], Tile(64, 32, 256, 4, 6))
-_WIDE = (Tile(128, 128, 128, 4, 6, True), Tile(128, 256, 128, 4, 4, True))
-_TALL = (Tile(128, 128, 128, 4, 6, True), Tile(256, 128, 128, 4, 4, True))  # where the operands are swapped
+_SMALL = (PORTABLE["int8"][0], Tile(64, 32, 256, 4, 6), Tile(64, 64, 256, 4, 6, "descriptors"))
 _SMALL_SCALED = (PORTABLE["scaled"][0], Tile(64, 64, 128, 4, 6))
+# Casting the weight bounds these, so four warps share K: 27 µs at 1 × 5120 × 13824, not 39.
+_SMALL_FLOAT = (Tile(8, 16, 1024, 4, 4, split=4), Tile(16, 32, 1024, 4, 3, split=4))
+_WIDE = (Tile(128, 128, 128, 4, 6, "gluon"), Tile(128, 256, 128, 4, 4, "gluon"))
+_TALL = (_WIDE[0], Tile(256, 128, 128, 4, 4, "gluon"))  # where the operands are swapped
 HOPPER: Tables = {
-    "int8": (*_SMALL, Tile(128, 64, 128, 4, 8, True), *_WIDE),
+    "int8": (*_SMALL, Tile(128, 64, 128, 4, 8, "gluon"), *_WIDE),
     "scaled": (*_SMALL_SCALED, *_WIDE),
     "swapped scaled": (*_SMALL_SCALED, *_TALL),
-    "swapped float": (PORTABLE["float"][0], Tile(64, 128, 128, 4, 6, True), *_TALL),
+    "swapped float": (*_SMALL_FLOAT, Tile(64, 128, 128, 4, 6, "gluon"), *_TALL),
 }
 
 Plan = list[tuple[Tile, range]]
@@ -51,23 +58,29 @@ def choose(
 ) -> tuple[Tile, Plan]:
     """The tile for projections of these widths that run together, and the tiles and rows for the last one.
 
-    A tile's time goes with the bytes that it loads, so the best has the least waves · (m + n). Where a last
-    wave would be under half full, its rows take half-width tiles: 64 µs, not 73, at 4608 × 3072 × 3072.
+    A tile's time goes with the bytes that it loads, so the best has the least waves · (m + n), and then the
+    least padding. Where a last wave would be under half full, its rows take half-width tiles: 64 µs, not 73,
+    at 4608 × 3072 × 3072.
     """
 
     def count(tile: Tile) -> int:
         return cdiv(M * planes, tile.m) * sum(cdiv(N, tile.n) for N in widths)
 
-    if M * planes <= table[0].m:
-        return table[0], [(table[0], range(M))]
-    options = [(cdiv(count(t), processors) * (t.m + t.n), t, [(t, range(M))]) for t in reversed(table[1:])]
+    def padded(tile: Tile) -> int:
+        return count(tile) * tile.m * tile.n
+
+    for tile in table:
+        if M * planes <= tile.m <= 16:
+            return tile, [(tile, range(M))]
+    tall = [tile for tile in reversed(table) if tile.m > 16]
+    options = [(cdiv(count(t), processors) * (t.m + t.n), t, [(t, range(M))]) for t in tall]
     narrow, wide = table[-2:]
     waves, excess = divmod(count(wide), processors)
     split = (cdiv(M * planes, wide.m) - cdiv(excess, cdiv(widths[-1], wide.n))) * wide.m // planes
-    if narrow.hopper and 0 < waves < 12 and 0 < 2 * excess <= processors and split > 0:
+    if narrow.loads == "gluon" and 0 < waves < 16 and 0 < 2 * excess <= processors and split > 0:
         cost = waves * (wide.m + wide.n) + narrow.m + narrow.n
         options.append((cost, wide, [(wide, range(split)), (narrow, range(split, M))]))
-    return min(options, key=lambda option: option[0])[1:]
+    return min(options, key=lambda option: (option[0], padded(option[1])))[1:]
 
 
 FEW_ROWS = 768
@@ -77,7 +90,7 @@ def quantizer_shape(widths: list[int], group_size: int, few_rows: bool) -> tuple
     """(warps, columns in a piece, fold) for a row made of parts of these widths.
 
     Few rows wait on one row's latency, and take more warps. Folded pieces need fewer shuffles, and win on
-    wide rows if they waste few lanes: 78 µs against 83 for GELU at 4608 × 12288.
+    wide rows if they waste few lanes: 58 µs against 70 for GELU at 4096 × 12288.
     """
     K = sum(widths)
     if K > 32768 or group_size > 1024:
@@ -86,5 +99,6 @@ def quantizer_shape(widths: list[int], group_size: int, few_rows: bool) -> tuple
     padded = sum(cdiv(width, 4096) * 4096 for width in widths)
     if group_size >= 256 and K > 8192 and padded <= min(1.1 * K, 16384) and not few_rows:
         return 4, 4096, True
-    warps = min(next_power_of_2(cdiv(K, 256 if few_rows else 1280 if K <= 4096 else 1792)), 16)
+    columns = 256 if few_rows else 1280 if 1536 < K <= 4096 else 1792  # of a warp
+    warps = min(next_power_of_2(cdiv(K, columns)), 16)
     return warps, max(min(256 * warps, next_power_of_2(K)), 128, group_size), False

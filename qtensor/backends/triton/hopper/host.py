@@ -76,8 +76,8 @@ def gemm(
         _describe(product.up, N, tile.n),
         _describe(epilogue.residual, rows.stop, ROWS.value if swap else tokens),
     )
-    scales = ((codes.scale, codes.scale.shape[-1]), strided(product.scale[:, 0]))
-    vectors = (*scales, strided(product.bias), gate_operand(epilogue))
+    x_scale = (codes.scale, codes.scale.shape[-1]) if codes.scale.numel() else None
+    vectors = (x_scale, strided(product.scale[:, 0]), strided(product.bias), gate_operand(epilogue))
     T = M if epilogue.residual is None else epilogue.residual.shape[1]
     # Loads past the edge are slow (39 µs for 200 rows, 27 for 256), so the last tile moves up and repeats
     # rows, unless that would add to the residual twice.

@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from qtensor.backends.triton.epilogue import begin, end, finish, locate
+from qtensor.backends.triton.epilogue import begin, end, finish, load_columns, locate
 from qtensor.backends.triton.hopper.ring import (
     ROWS,
     acquire,
@@ -121,16 +121,16 @@ def _write(
             result = gl.sum(result.reshape((TOKENS, 2, CHUNK)), 1)
         rows = gl.minimum(top + gl.arange(0, TOKENS, gl.SliceLayout(1, result.type.layout)), out.shape[0] - 1)
         cols = left + gl.arange(0, CHUNK, gl.SliceLayout(0, result.type.layout))
+        offsets = None if bias is None else load_columns(bias, cols, N)
         if residual is not None:
             stage = acquire(ring, step)
             addend = (
                 block(ring[HALF], residual, stage, 1, 0) if SWAP else block(ring[0], residual, stage, 2, HALF)
             )
-            result = finish(
-                result, bias, gate, addend.load(result.type.layout).to(gl.float32), rows, cols, T, N
-            )
+            addend = addend.load(result.type.layout).to(gl.float32)
+            result = finish(result, offsets, gate, addend, rows, cols, T, N)
         else:
-            result = finish(result, bias, None, None, rows, cols, T, N)
+            result = finish(result, offsets, None, None, rows, cols, T, N)
         buffer = staging.index(i % staging.shape[0])
         tma.store_wait(staging.shape[0] - 1)
         buffer.store(result.to(out.dtype))
@@ -175,7 +175,8 @@ def _product(
     SUMS: gl.constexpr = _mma_layout(COLUMNS, right.dtype == gl.int8)
     RESULT: gl.constexpr = _mma_layout(COLUMNS, False)
     by_row = _scales_of(left, left_scale, top + gl.arange(0, ROWS, gl.SliceLayout(1, SUMS)))
-    by_column = gl.load(_scales_of(right, right_scale, first + gl.arange(0, COLUMNS, COMPACT)))
+    if right_scale is not None:
+        by_column = gl.load(_scales_of(right, right_scale, first + gl.arange(0, COLUMNS, COMPACT)))
     if BLOCKS:
         step, y = multiply_scaled(
             ring, step, left, right, by_row, gl.zeros((ROWS, 128), gl.int32, SUMS), HALF
@@ -186,7 +187,9 @@ def _product(
         zeros = gl.zeros((ROWS, COLUMNS), gl.int32 if right.dtype == gl.int8 else gl.float32, SUMS)
         step, y = multiply(ring, step, left, right, zeros, HALF)
     y = gl.convert_layout(y.to(gl.float32), RESULT, assert_trivial=True)
-    by_column = gl.convert_layout(by_column, gl.SliceLayout(0, RESULT))[None, :]
+    by_column = (
+        1.0 if right_scale is None else gl.convert_layout(by_column, gl.SliceLayout(0, RESULT))[None, :]
+    )
     return step, y * factor * by_column if SWAP else y * by_column * factor  # the weight's scale first
 
 
