@@ -81,6 +81,12 @@ def isolated(function, *args):
         return pool.submit(measured, function, *args).result()
 
 
+def settled(function, *args):
+    """A second run. A virtual machine's host must first back the pages that it uses, at up to 5x the time."""
+    isolated(function, *args)
+    return isolated(function, *args)
+
+
 def run(folder, gigabytes):
     source, target = folder / "float.safetensors", folder / "int8.safetensors"
     generate(source, round(gigabytes * 1e9 / (2 * N * K)), quantized=False)
@@ -92,7 +98,7 @@ def run(folder, gigabytes):
         (safetensors_read, target, "pread"),
         (load, target, layers),
     ]
-    rounds = [[isolated(*reader) for reader in readers] for _ in range(3)]
+    rounds = [[settled(*reader) for reader in readers] for _ in range(3)]
     mapped, read, loading = (
         min(seconds for seconds, _, _ in results) for results in zip(*rounds, strict=True)
     )

@@ -148,6 +148,12 @@ def _checksums(metadata: Mapping[str, str], keys: Mapping[str, Tensor], verify: 
     return {key: str(checksum) for key, checksum in tensors.items()}
 
 
+def _allocate(size: int) -> Any:
+    """Bytes aligned as torch's are. NumPy asks for huge pages, which halve the time to read a cached file."""
+    memory = numpy.empty(size + 63, numpy.uint8)
+    return memory[-memory.ctypes.data % 64 :][:size]
+
+
 def _read(
     path: Path,
     stamp: tuple[int, ...],
@@ -157,15 +163,13 @@ def _read(
     expected: str | None,
     device: torch.device,
 ) -> Tensor:
-    tensor = torch.empty(template.shape, dtype=template.dtype, device="cpu")
-    buffer, checksum = raw_bytes(tensor), _start_checksum(tensor)
+    buffer, checksum = _allocate(template.nbytes), _start_checksum(template)
 
     def fill(start: int) -> Any:
         chunk = buffer[start : start + _CHUNK]
         with path.open("rb") as file:
-            if _stamp(file) == stamp:  # mapping a chunk to copy it takes a third less time than reading it
-                chunk[:] = numpy.memmap(file, numpy.uint8, "r", offset + start, len(chunk))
-            if _stamp(file) != stamp:
+            file.seek(offset + start)
+            if file.readinto(chunk) < len(chunk) or _stamp(file) != stamp:
                 raise ValueError("the file changed while it was being read")
         return chunk
 
@@ -176,4 +180,7 @@ def _read(
                 checksum.update(chunk)
         if expected is not None and checksum.hexdigest() != expected:
             raise ValueError(f"the checksum does not match; {_DAMAGED}")
-    return tensor.to(device)
+    tensor = torch.empty(0, dtype=template.dtype, device="cpu")
+    return tensor.set_(torch.from_numpy(buffer).untyped_storage(), 0, template.shape, template.stride()).to(
+        device
+    )

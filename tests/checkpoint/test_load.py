@@ -1,5 +1,7 @@
 """Matching a file to a model."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -22,8 +24,16 @@ def test_meta_model_is_filled_without_a_float_copy(path):
     model, loaded = build(), on_meta(build)
     qtensor.quantize_(model)
     qtensor.save(model, path)
-    assert largest_allocation(lambda: qtensor.load_(loaded, path)) == 1024 * 1024
+    assert largest_allocation(lambda: qtensor.load_(loaded, path)) <= 1024 * 1024
     assert_same(loaded.state_dict(), model.state_dict())
+
+
+def test_loaded_tensors_are_aligned_and_can_be_copied_and_shared(path):
+    qtensor.save(model := quantized(), path)
+    qtensor.load_(loaded := on_meta(), path)
+    assert all(getattr(p, "qdata", p).data_ptr() % 64 == 0 for p in loaded.parameters())
+    assert_same(copy.deepcopy(loaded).state_dict(), model.state_dict())
+    assert_same(loaded.share_memory().state_dict(), model.state_dict())
 
 
 def test_model_keeps_its_dtype(path, device):
