@@ -54,10 +54,10 @@ def check_fallback(op: Any) -> None:
 
 
 def caller(module: str, function: str | None = None) -> FrameType | None:
-    """The innermost running frame of `torch.<module>`, for the few steps in PyTorch that offer no hook."""
+    """The innermost running frame of `module`, for the few steps in other libraries that offer no hook."""
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_globals.get("__name__") == f"torch.{module}" and function in (None, frame.f_code.co_name):
+        if frame.f_globals.get("__name__") == module and function in (None, frame.f_code.co_name):
             break
         frame = frame.f_back
     return frame

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qtensor.dispatch import caller
 
-FSDP = "distributed.fsdp._fully_shard._fsdp_param"
+FSDP = "torch.distributed.fsdp._fully_shard._fsdp_param"
 
 
 class _AnySize(tuple[int, ...]):
@@ -58,7 +58,7 @@ class ShardingHooks:
 
     def __get_tensor_shard__(self: Any, index: Any) -> Tensor:
         """A load may come in pieces that share scales. Cleared first, the weight can take their codes."""
-        if frame := caller("distributed.checkpoint.state_dict_loader"):
+        if frame := caller("torch.distributed.checkpoint.state_dict_loader"):
             cleared = frame.f_locals.setdefault("qtensor_cleared", set())  # lasts as long as this load
             if self.data_ptr() not in cleared:
                 cleared.add(self.data_ptr())

@@ -47,7 +47,7 @@ def empty_like(input: Tensor, *, requires_grad: bool = False, out: Any = None, *
 @implements(aten.empty_like.default)
 def scratch_like(w: Tensor, **options: Any) -> Any:
     """Float, as PyTorch's own ops compute in it. `Module.to_empty` comes here too, through a DTensor."""
-    result = empty_like(w, **options) if caller("nn.modules.module", "to_empty") else NotImplemented
+    result = empty_like(w, **options) if caller("torch.nn.modules.module", "to_empty") else NotImplemented
     return factory(aten.empty_like.default, w, **options) if result is NotImplemented else result
 
 

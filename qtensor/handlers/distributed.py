@@ -29,7 +29,7 @@ def collective(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     tensors = [tensor for tensor in tree_leaves((args, kwargs)) if isinstance(tensor, Tensor)]
     first: Any = tensors[0]
     moves = op.overloadpacket.__name__ in ("broadcast_", "scatter_") and isinstance(first, QuantizedTensor)
-    if not moves or not caller("distributed.tensor._collective_utils"):  # another rank may hold floats
+    if not moves or not caller("torch.distributed.tensor._collective_utils"):  # another rank may hold floats
         return writes.edit(run, args, kwargs, update=False, outputs=tensors)
     # DTensor is distributing a weight that every rank holds as INT8. `first` is the output.
     staged = {id(tensor): _like(first).copy_(tensor) for tensor in tensors}
@@ -50,7 +50,7 @@ def split(w: Tensor, size: int, dim: int = 0) -> list[Tensor]:
     """A DTensor shard that cut through a rotation group or a block would quietly become a float weight."""
     pieces = views.split(w, size, dim)
     lazy = isinstance(w, QuantizedTensor) and isinstance(pieces[0], DequantizedView)
-    if lazy and caller("distributed.tensor.placement_types"):
+    if lazy and caller("torch.distributed.tensor.placement_types"):
         raise ValueError(
             f"cannot shard {w!r} into runs of {size} columns; quantize it with a group_size or "
             f"block_size that divides {size}"
@@ -73,6 +73,6 @@ def new_zeros(w: Tensor, size: list[int], **options: Any) -> Any:
 @implements(Tensor.requires_grad_)
 def requires_grad_(w: StandIn, requires_grad: bool = True) -> Any:
     """FSDP2 makes every tensor subclass trainable when it moves one to its device."""
-    if not torch.compiler.is_compiling() and caller("distributed.fsdp._fully_shard._fsdp_init"):
+    if not torch.compiler.is_compiling() and caller("torch.distributed.fsdp._fully_shard._fsdp_init"):
         return w
     return NotImplemented

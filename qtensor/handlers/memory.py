@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qtensor.dispatch import StandIn, check_fallback, implements
+from qtensor.dispatch import StandIn, caller, check_fallback, implements
+from qtensor.handlers.views import alias
 from qtensor.lazy import DequantizedView
 from qtensor.tensor import FIELDS, QuantizedTensor
 
@@ -104,3 +105,21 @@ def numpy(w: StandIn, *, force: bool = False) -> Any:
 @implements(Tensor.__array__, Tensor.__dlpack__, Tensor.as_subclass, Tensor.apply_, Tensor.map_, Tensor.map2_)
 def _refuse(*args: Any, **kwargs: Any) -> None:
     raise TypeError("a QuantizedTensor has no float memory to share; call dequantize() for a copy")
+
+
+@implements(Tensor.storage)
+def _refuse_saving(*args: Any) -> None:
+    """safetensors asks for this before it writes a tensor."""
+    raise TypeError(
+        "a QuantizedTensor has no float storage for safetensors to write; use qtensor.save(model, path), "
+        "or, for save_pretrained, load the model with quantization_config=QTensorConfig()"
+    )
+
+
+@implements(aten.detach.default)
+def detach(w: Tensor) -> Any:
+    """Stops diffusers at its state dict. It would delete a folder's old shards, and only then fail."""
+    frame = caller("diffusers.models.modeling_utils", "save_pretrained")
+    if frame and frame.f_locals["safe_serialization"] and frame.f_locals["hf_quantizer"] is None:
+        _refuse_saving()
+    return alias(w)

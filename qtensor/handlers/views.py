@@ -41,7 +41,7 @@ def _view_of(w: QuantizedTensor, view: QuantizedTensor, partial: bool = False) -
     return view
 
 
-@implements(aten.detach.default, aten.alias.default)
+@implements(aten.alias.default)
 @quantized_view
 def alias(w: QuantizedTensor) -> QuantizedTensor:
     return _view_of(w, w.with_inner(lambda t: t))

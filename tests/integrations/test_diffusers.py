@@ -125,6 +125,17 @@ def test_save_pretrained_and_reload(shard_size, repo, tmp_path):
     assert int8_layers(loaded.dequantize()) == 0
 
 
+@pytest.mark.parametrize("name", ["transformer", "text_encoder_2"])
+def test_save_pretrained_after_quantize_names_the_way_out_and_keeps_the_old_shards(name, repo, tmp_path):
+    model = getattr(diffusers.FluxPipeline.from_pretrained(repo), name)
+    model.save_pretrained(tmp_path, max_shard_size="50KB")
+    before = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
+    qtensor.quantize_(model)
+    with pytest.raises(TypeError, match=r"qtensor\.save"):
+        model.save_pretrained(tmp_path)
+    assert len(before) > 3 and {path.name: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
 def test_save_pretrained_does_not_drop_a_lora(repo, tmp_path):
     model = Flux.from_pretrained(repo / "transformer", quantization_config=QTensorConfig())
     model.proj_out._qtensor_loras = {"style": 1}
