@@ -74,7 +74,9 @@ def test_float_activations_on_every_tile(dtype, rank):
 @pytest.mark.parametrize("K", [3072, 12288])
 @pytest.mark.parametrize("act", [None, "gelu_tanh", "situ"])
 def test_few_rows_and_many_quantize_to_the_same_bits(K, act):
-    weight, x = QuantizedTensor.from_float(randn(16, K)), randn(800, K * (2 if act == "situ" else 1))
+    from qtensor.backends.triton.tiles import FEW_ROWS
+
+    weight, x = QuantizedTensor.from_float(randn(16, K)), randn(FEW_ROWS + 1, K * (2 if act == "situ" else 1))
     modulate = randn(K), randn(K)
     many, few = (ConvRot.prepare_input(weight, rows, act, modulate=modulate) for rows in (x, x[:500]))
     assert torch.equal(many.qdata[:500], few.qdata) and torch.equal(many.scale[:500], few.scale)

@@ -95,8 +95,8 @@ def gemm_kernel(
     w: tl.tuple,
     w_scale: tl.tuple,
     out: tl.tuple,
-    x_blocks: tl.tensor,
-    w_blocks: tl.tensor,
+    x_desc: tl.tensor,
+    w_desc: tl.tensor,
     bias: tl.tuple,
     hidden_ptr: tl.tensor,
     up: tl.tuple,
@@ -123,13 +123,13 @@ def gemm_kernel(
     """K advances by STEP. If STEPWISE, each step's product is scaled and summed in fp32.
 
     K and the weight's row stride come in UNITs, since Triton itself only notices multiples of 16.
-    The codes are loaded through the tensor descriptors `x_blocks` and `w_blocks`, if there are any.
+    The codes are loaded through the tensor descriptors `x_desc` and `w_desc`, if there are any.
     """
     TOKENS: tl.constexpr = BLOCK_M // PLANES
     K, w_stride = K * UNIT, w[1] * UNIT
     tile_m, tile_n = locate(tl.program_id(0), tl.cdiv(M, TOKENS), tl.cdiv(N, BLOCK_N))
     # A descriptor is slow past its edge, so the last tile moves up.
-    top = tile_m * TOKENS if x_blocks is None else max(min(tile_m * TOKENS, M - TOKENS), 0)
+    top = tile_m * TOKENS if x_desc is None else max(min(tile_m * TOKENS, M - TOKENS), 0)
     x_rows = tl.minimum(top * PLANES + tl.arange(0, BLOCK_M), M * PLANES - 1).to(tl.int64)
     present = (top * PLANES + tl.arange(0, BLOCK_M) < M * PLANES)[:, None]
     cols = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)
@@ -147,8 +147,8 @@ def gemm_kernel(
     acc = _zeros(x_ptr, BLOCK_M, BLOCK_N, SPLIT)
     y = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for k in range(0, K, STEP):
-        if x_blocks is not None:
-            x_tile, w_tile = x_blocks.load([top * PLANES, k]), w_blocks.load([tile_n * BLOCK_N, k])
+        if x_desc is not None:
+            x_tile, w_tile = x_desc.load([top * PLANES, k]), w_desc.load([tile_n * BLOCK_N, k])
         elif EVEN_K:
             x_tile, w_tile = tl.load(x_ptrs, mask=present, other=0), tl.load(w_ptrs)
         else:

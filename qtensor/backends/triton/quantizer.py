@@ -1,4 +1,8 @@
-"""The quantizer: activate, modulate, rotate and round. One program holds one row, and reads it once."""
+"""The quantizer: activate, modulate, rotate and round. One program holds one row, and reads it once.
+
+Every fused multiply-add is spelled out. Left to the compiler they vary with the launch shape, and so would a
+token's codes with its batch.
+"""
 
 import triton
 import triton.language as tl
@@ -26,15 +30,16 @@ def _logistic(x: tl.tensor, SLOPE: tl.constexpr) -> tl.tensor:
 def _tanh(x: tl.tensor) -> tl.tensor:
     """Near zero a series takes over, since 2 · sigmoid(2x) − 1 cancels there."""
     square = x * x
-    return tl.where(square < 0.01, x + x * square * (square * (2 / 15) - 1 / 3), 2 * _logistic(x, 2) - 1)
+    series = tl.fma(x * square, tl.fma(square, 2 / 15, -1 / 3), x)
+    return tl.where(square < 0.01, series, tl.fma(_logistic(x, 2), 2.0, -1.0))
 
 
 @triton.jit
 def _activate(x: tl.tensor, y: tl.tensor, ACT: tl.constexpr) -> tl.tensor:
     if ACT == "gelu":
-        x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+        x *= tl.fma(tl.erf(x * 0.7071067811865476), 0.5, 0.5)
     elif ACT == "gelu_tanh":
-        x = x * _logistic(x * (1 + 0.044715 * (x * x)), 1.5957691216057308)
+        x = x * _logistic(x * tl.fma(x * x, 0.044715, 1.0), 1.5957691216057308)
     elif ACT == "silu":
         x = x * _logistic(x, 1)
     elif ACT == "swiglu":
@@ -59,7 +64,8 @@ def _rotate(x: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
             # one that a folded load gives to one thread.
             x = tl.reshape(x, (PIECE // 4 ** (digit + 1), 2, 2, 4**digit))
             pairs = tl.sum(x, 2 if digit < 2 else 1, keep_dims=True)
-            x = 0.5 * tl.sum(pairs, 1 if digit < 2 else 2, keep_dims=True) - x
+            total = tl.sum(pairs, 1 if digit < 2 else 2, keep_dims=True)
+            x = tl.fma(total, 0.5, x * -1)  # `-x` would be a subtraction from zero
     return tl.reshape(x, (PIECE,))
 
 
@@ -131,7 +137,7 @@ def _normalize(xs: tl.tuple, eps: tl.tensor, K: tl.constexpr, CENTER: tl.constex
         xs = centered
     squares = xs[0] * xs[0]
     for i in tl.static_range(1, len(xs)):
-        squares += xs[i] * xs[i]
+        squares = tl.fma(xs[i], xs[i], squares)
     factor = tl.rsqrt(tl.sum(squares) / K + eps)
     scaled = ()
     for i in tl.static_range(len(xs)):
@@ -163,10 +169,10 @@ def _round(
 ) -> None:
     inverse = tl.div_rn(1.0, scale)
     if ptr.dtype.element_ty == tl.int8:
-        rounded = x * inverse + ROUNDER
+        rounded = tl.fma(x, inverse, ROUNDER)
         _store(ptr, rounded.to(tl.int32, bitcast=True), valid, GROUP)
         if PLANES == 2:
-            rest = (x * inverse - (rounded - ROUNDER)) * 254 + ROUNDER
+            rest = tl.fma(tl.fma(x, inverse, ROUNDER - rounded), 254.0, ROUNDER)
             _store(ptr + K, rest.to(tl.int32, bitcast=True), valid, GROUP)
     else:
         _store(ptr, x * inverse, valid, GROUP)
@@ -217,7 +223,7 @@ def quantize_kernel(
         if weight is not None:
             x *= _load(weight, b, t, PIECES[i][2], PIECES[i][3], PIECE, FOLD)
         if mod_scale is not None:
-            x += x * _load(mod_scale, b, t, PIECES[i][2], PIECES[i][3], PIECE, FOLD)
+            x = tl.fma(x, _load(mod_scale, b, t, PIECES[i][2], PIECES[i][3], PIECE, FOLD), x)
         if mod_shift is not None:
             x += _load(mod_shift, b, t, PIECES[i][2], PIECES[i][3], PIECE, FOLD)
         rotated += (_rotate(x, GROUP),)
@@ -276,7 +282,7 @@ def quantize(
     factors = map(strided, (prologue.weight, prologue.scale, prologue.shift))
     tensors = (tuple(map(strided, xs)), tuple(map(strided, ys)), *factors, *pointers(codes))
     constants = (acts, tuple(pieces), piece, K, group_size, fold, planes, codes.scale.shape[-1], overlap)
-    options = {"num_warps": warps} | ({"launch_pdl": True} if overlap else {})
+    options = {"num_warps": warps, "enable_fp_fusion": False} | ({"launch_pdl": True} if overlap else {})
     return Launch(quantize_kernel, M, (*tensors, xs[0].shape[1], float(prologue.eps), *constants), options)
 
 
