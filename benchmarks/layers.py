@@ -5,7 +5,9 @@ that none stays in the cache.
 """
 
 import argparse
+import os
 from functools import partial
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +16,7 @@ import qtensor
 from benchmarks import peers
 from benchmarks.timing import device_microseconds, host_microseconds, peak_mib
 from qtensor import BlockWiseINT8, ConvRot, QuantizedTensor, TensorWiseINT8
+from qtensor.backends import selection
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 KITCHEN = "comfy_kitchen" in peers.PEERS
@@ -72,6 +75,18 @@ def linear(rows, N, K, dtype=torch.bfloat16, **layouts):
 def large():
     for M, N, K in LARGE:
         linear([M], N, K)
+
+
+def rtx_path():
+    """The kernel, tiles and `mma.sync` instructions of an RTX 30 or 40 card, on the card at hand."""
+    backend = selection.select(torch.device("cuda", torch.cuda.current_device()))
+    with (
+        patch.multiple(backend, arch=89, overlap=False),
+        patch.dict(os.environ, DISABLE_MMA_V3="1"),
+        qtensor.use_backend("triton"),
+    ):
+        linear([1, 512, 4608], 12288, 3072, qtensor=ConvRot())
+        linear([4608], 3072, 15360, qtensor=ConvRot())
 
 
 def other_models():
@@ -206,6 +221,7 @@ def cpu():
 
 SUITES = [
     large,
+    rtx_path,
     other_models,
     few_rows,
     dtypes_and_odd_sizes,

@@ -5,6 +5,7 @@ turns on the GPU. Wall time is the best of three runs of 20 steps.
 """
 
 import argparse
+import faulthandler
 import json
 import os
 import tempfile
@@ -53,9 +54,10 @@ _step = None  # of the contender that this process holds
 
 
 @torch.no_grad()
-def prepare(model_name, contender, compiled, sizes, cache):
+def prepare(model_name, contender, compiled, sizes, patience, cache):
     """Build and warm one contender. A name such as "qtensor:reduce-overhead" gives a compile mode."""
     global _step
+    faulthandler.dump_traceback_later(patience, exit=True)
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["TRITON_CACHE_DIR"] = tempfile.mkdtemp(dir=cache)
     contender, _, mode = contender.partition(":")
     model, _step = models.build(model_name, "cuda", **sizes)
@@ -70,6 +72,7 @@ def prepare(model_name, contender, compiled, sizes, cache):
     first = time.perf_counter() - start
     wall_seconds(_step, 3)
     torch.cuda.empty_cache()
+    faulthandler.cancel_dump_traceback_later()
     return {"first_call_s": first, "error": error, "peak_mib": peak_mib(_step)}
 
 
@@ -82,12 +85,12 @@ def host_milliseconds(step):
     return host_microseconds({"step": step}, calls=1)["step"] / 1e3
 
 
-def run(cases, sizes):
+def run(cases, sizes, patience):
     """`cases` are (model, contender, compiled)."""
     with tempfile.TemporaryDirectory() as cache:
         start = partial(ProcessPoolExecutor, 1, get_context("spawn"))
         pools = {case: start() for case in cases}
-        pending = {case: pool.submit(prepare, *case, sizes, cache) for case, pool in pools.items()}
+        pending = {case: pool.submit(prepare, *case, sizes, patience, cache) for case, pool in pools.items()}
         results = {}
         for case, future in pending.items():
             if future.exception():
@@ -118,11 +121,14 @@ def main():
     parser.add_argument("--compiled", nargs="*", default=list(CONTENDERS), help=f"also {list(VARIANTS)}")
     parser.add_argument("--tokens", type=int, default=4096)
     parser.add_argument("--batch", type=int, default=1)
+    parser.add_argument("--patience", type=int, default=1200, help="seconds for a contender to get ready")
     parser.add_argument("--json", type=Path, help="where to write the results, with the time of each kernel")
     args = parser.parse_args()
     ways = [(name, False) for name in args.eager] + [(name, True) for name in args.compiled]
     results = run(
-        [(model, *way) for model in args.models for way in ways], {"tokens": args.tokens, "batch": args.batch}
+        [(model, *way) for model in args.models for way in ways],
+        {"tokens": args.tokens, "batch": args.batch},
+        args.patience,
     )
     print(torch.cuda.get_device_name(), "torch", torch.__version__)
     for row in results:

@@ -111,7 +111,7 @@ def test_shared_memory():
 def test_safetensors_refuses_the_wrapper():
     from safetensors.torch import save
 
-    with pytest.raises((RuntimeError, ValueError, OverflowError)):
+    with pytest.raises(TypeError, match=r"qtensor\.save"):
         save({"weight": weight()})
 
 

@@ -172,7 +172,7 @@ def _round(
         rounded = tl.fma(x, inverse, ROUNDER)
         _store(ptr, rounded.to(tl.int32, bitcast=True), valid, GROUP)
         if PLANES == 2:
-            rest = tl.fma(tl.fma(x, inverse, ROUNDER - rounded), 254.0, ROUNDER)
+            rest = tl.fma(tl.fma(x, inverse, (rounded - ROUNDER) * -1), 254.0, ROUNDER)
             _store(ptr + K, rest.to(tl.int32, bitcast=True), valid, GROUP)
     else:
         _store(ptr, x * inverse, valid, GROUP)
