@@ -1,7 +1,7 @@
 """One denoising step of a diffusers transformer on the GPU, eager and compiled: `python -m benchmarks.step`.
 
 Each contender has a process and empty compile caches of its own. They compile at the same time, then take
-turns on the GPU. Wall time is the best of three runs of 20 steps.
+turns on the GPU. Wall time is the best of three runs of 20 steps, each after 20 untimed ones.
 """
 
 import argparse
@@ -81,6 +81,12 @@ def measure(clock, *args):
     return clock(_step, *args)
 
 
+def settled_milliseconds(step):
+    """The card takes 0.1 s to find its clock rate for a new load."""
+    wall_seconds(step, 20)
+    return wall_seconds(step, 20) * 1e3
+
+
 def host_milliseconds(step):
     return host_microseconds({"step": step}, calls=1)["step"] / 1e3
 
@@ -99,7 +105,7 @@ def run(cases, sizes, patience):
                 results[case] = future.result() | {"wall_ms": float("inf")}
         for _ in range(3):
             for case, result in results.items():
-                wall = pools[case].submit(measure, wall_seconds, 20).result() * 1e3
+                wall = pools[case].submit(measure, settled_milliseconds).result()
                 result["wall_ms"] = min(result["wall_ms"], wall)
         for case, result in results.items():
             result["host_ms"] = pools[case].submit(measure, host_milliseconds).result()

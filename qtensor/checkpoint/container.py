@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,8 +22,7 @@ VERSION_KEY, CHECKSUMS_KEY = "qtensor.format_version", "qtensor.checksums"
 TIES_KEY, DTYPE_KEY = "qtensor.ties", "qtensor.dtype"
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 MAX_TENSORS = 200_000
-# Reading a cached file is bound by page faults, which threads share. A chunk is hashed as others are read.
-_CHUNK, _THREADS = 2**22, 4
+_CHUNK = 2**20  # bytes that are hashed while the cache still holds them
 _DAMAGED = "the file is damaged, or another program changed it (verify=False or --no-verify reads it anyway)"
 
 DTYPES = {
@@ -164,20 +162,14 @@ def _read(
     device: torch.device,
 ) -> Tensor:
     buffer, checksum = _allocate(template.nbytes), _start_checksum(template)
-
-    def fill(start: int) -> Any:
-        chunk = buffer[start : start + _CHUNK]
-        with path.open("rb") as file:
-            file.seek(offset + start)
-            if file.readinto(chunk) < len(chunk) or _stamp(file) != stamp:
-                raise ValueError("the file changed while it was being read")
-        return chunk
-
-    starts = range(0, len(buffer), _CHUNK)
-    with blame(path, key), ThreadPoolExecutor(_THREADS) as pool:
-        for chunk in pool.map(fill, starts) if len(starts) > 1 else map(fill, starts):
+    with blame(path, key), path.open("rb") as file:
+        file.seek(offset)
+        for start in range(0, len(buffer), _CHUNK):
+            file.readinto(chunk := buffer[start : start + _CHUNK])
             if expected is not None:
                 checksum.update(chunk)
+        if file.tell() != offset + len(buffer) or _stamp(file) != stamp:
+            raise ValueError("the file changed while it was being read")
         if expected is not None and checksum.hexdigest() != expected:
             raise ValueError(f"the checksum does not match; {_DAMAGED}")
     tensor = torch.empty(0, dtype=template.dtype, device="cpu")

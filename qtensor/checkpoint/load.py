@@ -1,9 +1,12 @@
 """Filling a model, or a state dict, from a checkpoint."""
 
 import warnings
+from collections import deque
 from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from itertools import islice
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +18,7 @@ from qtensor.checkpoint.matching import Match, match
 from qtensor.checkpoint.models import METADATA_ATTRIBUTE, Slot, find_slots, refuse_adapters
 from qtensor.checkpoint.names import KeyMapping
 from qtensor.checkpoint.source import PathLike, open_source
-from qtensor.checkpoint.stored import CPU, Stored, as_dtype, progress
+from qtensor.checkpoint.stored import CPU, Stored, as_dtype, group_ties, progress
 from qtensor.ops.arguments import check_activations
 from qtensor.report import Report
 from qtensor.tensor import QuantizedTensor
@@ -62,14 +65,14 @@ def load_state_dict(
 
 
 def read_all(catalog: Catalog, device: torch.device, dtype: torch.dtype | None) -> StateDict:
-    values: dict[Stored, Tensor] = {}
-    rows = []
-    for key, stored in progress(catalog.whole().tensors, "Loading"):
-        if stored not in values:
-            own = catalog.dtype if stored.format else stored.dtype
-            values[stored] = _read(stored, device, dtype if dtype and own.is_floating_point else own)
-            rows += [layer_report(key, stored, values[stored])] if is_layer(key, stored) else []
-    state = StateDict({key: values[stored] for key, stored in catalog.tensors.items()})
+    requests, rows = {}, []
+    for key, stored in catalog.whole().tensors.items():
+        own = catalog.dtype if stored.format else stored.dtype
+        requests[key] = _Request(stored, device, dtype if dtype and own.is_floating_point else own)
+    values = _read(requests.values())
+    state = StateDict({key: values[request] for key, request in requests.items()})
+    for stored, (key, *_) in group_ties(catalog.tensors).items():
+        rows += [layer_report(key, stored, state[key])] if is_layer(key, stored) else []
     state.metadata, state.report = catalog.metadata, LoadReport(tuple(rows))
     return state
 
@@ -140,26 +143,43 @@ def _check_complete(name: str, found: Match, slots: dict[str, Slot], strict: boo
         warnings.warn(message, stacklevel=3)
 
 
-def _read(stored: Stored, device: torch.device, dtype: torch.dtype) -> Tensor:
-    value = stored.read(device if device.type == "cuda" else CPU)  # other accelerators lack FP8
-    return as_dtype(value, dtype).to(device)
+class _Request(NamedTuple):
+    stored: Stored
+    device: torch.device
+    dtype: torch.dtype
+    parameter: bool = False  # a parameter and a buffer cannot be one tensor
+
+
+def _read(requests: Iterable[_Request]) -> dict[_Request, Tensor]:
+    """Each distinct request. Threads read and verify ahead; only this one requantizes, or uses a device."""
+    tensors = {request: request.stored for request in requests}
+    values, ahead, threads = {}, deque[Future[Tensor]](), torch.get_num_threads()
+    with ThreadPoolExecutor(threads) as pool:
+        reads = (pool.submit(stored.read, CPU) for stored in tensors.values() if not stored.requantized)
+        for request, stored in progress(tensors, "Loading"):
+            ahead.extend(islice(reads, 2 * threads - len(ahead)))
+            work = request.device if request.device.type == "cuda" else CPU  # other accelerators lack FP8
+            value = stored.read(work) if stored.requantized else ahead.popleft().result()
+            values[request] = as_dtype(value, request.dtype).to(request.device)
+    return values
 
 
 def _read_values(tensors: dict[str, Stored], slots: dict[str, Slot], device: Device) -> dict[str, Tensor]:
     """What each slot will hold. Ties in the file are made; ties in the model last if the values agree."""
-    values: dict[str, Tensor] = {}
-    by_source: dict[tuple[Any, ...], Tensor] = {}
-    by_old: dict[int, Tensor] = {}
-    for key, stored in progress(tensors, "Loading"):
+    requests = {}
+    for key, stored in tensors.items():
         old = slots[key].tensor
         target = torch.device(device) if device is not None else CPU if old.is_meta else old.device
-        identity = stored, target, old.dtype, isinstance(old, nn.Parameter)
-        if identity not in by_source:
-            value = slots[key].wrap(_read(stored, target, old.dtype))
-            twin = by_old.setdefault(id(old), value)
-            by_source[identity] = twin if twin is value or _equal(twin, value) else value
-        values[key] = by_source[identity]
-    return values
+        requests[key] = _Request(stored, target, old.dtype, isinstance(old, nn.Parameter))
+    unwrapped = _read(requests.values())
+    by_request: dict[_Request, Tensor] = {}
+    by_old: dict[int, Tensor] = {}
+    for key, request in requests.items():
+        if request in unwrapped:
+            value = slots[key].wrap(unwrapped.pop(request))
+            twin = by_old.setdefault(id(slots[key].tensor), value)
+            by_request[request] = twin if twin is value or _equal(twin, value) else value
+    return {key: by_request[request] for key, request in requests.items()}
 
 
 def _equal(a: Tensor, b: Tensor) -> bool:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
+from threading import Lock
 
 import torch
 from torch import Tensor
@@ -64,12 +65,13 @@ def _split(key: str, fused: Stored, sizes: dict[str, int]) -> dict[str, Stored]:
     total = sum(sizes.values())
     if fused.shape[:1] != (total,):
         raise ValueError(f"{key!r} has shape {fused.shape}, but {listing(sizes)} have {total} rows together")
-    pending: dict[int, Tensor] = {}
+    pending, lock = dict[int, Tensor](), Lock()
 
     def read(end: int, device: torch.device) -> Tensor:
-        if end not in pending:  # one read serves all the parts
-            pending.update(zip(ends, fused.read(device).split(list(sizes.values())), strict=True))
-        return pending.pop(end).to(device, copy=True)
+        with lock:
+            if end not in pending:  # one read serves all the parts
+                pending.update(zip(ends, fused.read(device).split(list(sizes.values())), strict=True))
+            return pending.pop(end).to(device, copy=True)
 
     ends = list(accumulate(sizes.values()))
     return {

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from tqdm.auto import tqdm
 
 from qtensor.tensor import QuantizedTensor
 
+Key = TypeVar("Key")
 CPU = torch.device("cpu")
 
 
@@ -67,7 +69,7 @@ def as_dtype(value: Tensor, dtype: torch.dtype) -> Tensor:
     return value.to(dtype)
 
 
-def progress(tensors: Mapping[str, Stored], action: str) -> Iterator[tuple[str, Stored]]:
+def progress(tensors: Mapping[Key, Stored], action: str) -> Iterator[tuple[Key, Stored]]:
     """The items, with a progress bar by bytes once the work has taken two seconds."""
     total = sum(stored.nbytes for stored in tensors.values())
     with tqdm(
