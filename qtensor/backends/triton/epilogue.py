@@ -36,11 +36,13 @@ def end() -> None:
 
 
 @triton.jit
-def locate(tile: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """A tile's row and column. GROUP_M rows advance together, so that they share the weight in L2."""
-    first = tile // (GROUP_M * tiles_n) * GROUP_M
-    height = min(tiles_m - first, GROUP_M)
-    rest = tile % (GROUP_M * tiles_n)
+def locate(
+    tile: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor, group: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's row and column. A `group` of rows advances together, so that they share the weight in L2."""
+    first = tile // (group * tiles_n) * group
+    height = min(tiles_m - first, group)
+    rest = tile % (group * tiles_n)
     return first + rest % height, rest // height
 
 

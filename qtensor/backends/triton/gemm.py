@@ -10,6 +10,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from qtensor.backends import operands
 from qtensor.backends.operands import EXACT_SPAN, Codes, Epilogue, Product
 from qtensor.backends.triton.epilogue import (
+    GROUP_M,
     SERIAL,
     begin,
     end,
@@ -127,7 +128,7 @@ def gemm_kernel(
     """
     TOKENS: tl.constexpr = BLOCK_M // PLANES
     K, w_stride = K * UNIT, w[1] * UNIT
-    tile_m, tile_n = locate(tl.program_id(0), tl.cdiv(M, TOKENS), tl.cdiv(N, BLOCK_N))
+    tile_m, tile_n = locate(tl.program_id(0), tl.cdiv(M, TOKENS), tl.cdiv(N, BLOCK_N), GROUP_M)
     # A descriptor is slow past its edge, so the last tile moves up.
     top = tile_m * TOKENS if x_desc is None else max(min(tile_m * TOKENS, M - TOKENS), 0)
     x_rows = tl.minimum(top * PLANES + tl.arange(0, BLOCK_M), M * PLANES - 1).to(tl.int64)

@@ -200,8 +200,9 @@ def quantize_kernel(
     OVERLAP: tl.constexpr,
 ) -> None:
     """Each of PIECES is (part, first column in the part, first column in the row, number of columns)."""
-    row = tl.program_id(0).to(tl.int64)
-    b, t = (tl.program_id(0) // T).to(tl.int64), (tl.program_id(0) % T).to(tl.int64)
+    # Last row first: L2 holds the end of the input, and will hold the start of the codes.
+    row = tl.num_programs(0) - 1 - tl.program_id(0)
+    row, b, t = row.to(tl.int64), (row // T).to(tl.int64), (row % T).to(tl.int64)
     if OVERLAP:
         gdc_launch_dependents()
         gdc_wait()

@@ -6,11 +6,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from qtensor.backends.operands import EXACT_SPAN, Codes, Epilogue, Product
-from qtensor.backends.triton.epilogue import gate_operand
+from qtensor.backends.triton.epilogue import GROUP_M, gate_operand
 from qtensor.backends.triton.hopper.kernel import hopper_kernel
 from qtensor.backends.triton.hopper.ring import ROWS, WIDTH
 from qtensor.backends.triton.launch import Launch, strided
 from qtensor.backends.triton.tiles import Tile
+
+_GROUP_BYTES = 2**24  # of input, which stay in L2 while the weight passes by once
 
 
 def _is_matrix(tensor: Tensor | None) -> bool:
@@ -83,8 +85,12 @@ def gemm(
     # rows, unless that would add to the residual twice.
     in_place = epilogue.residual is not None and epilogue.residual.data_ptr() == product.out.data_ptr()
     last_start = rows.stop if in_place else max(rows.stop - tokens, 0)
-    sizes = (N if N % tile.n else None, rows.start, last_start, T, role)
+    tiles_m = triton.cdiv(len(rows), tokens)
+    group = triton.cdiv(
+        tiles_m, triton.cdiv(tiles_m, max(_GROUP_BYTES // (tile.m * K * size), GROUP_M.value))
+    )
+    sizes = (N if N % tile.n else None, rows.start, last_start, group, T, role)
     constants = (tile.stages, planes, swap, blocks > 1)
-    programs = min(triton.cdiv(len(rows), tokens) * triton.cdiv(N, tile.n), processors)
+    programs = min(tiles_m * triton.cdiv(N, tile.n), processors)
     options = {"num_warps": 4, "enable_fp_fusion": False, "launch_pdl": True}
     return Launch(hopper_kernel, programs, (*matrices, *vectors, *sizes, *constants), options)

@@ -36,8 +36,8 @@ def _mma_layout(columns: int, integer: bool) -> gl.NVMMADistributedLayout:
 
 @gluon.jit
 def _corner(tile: gl.tensor, schedule: gl.tuple, TOKENS: gl.constexpr, BLOCK_N: gl.constexpr) -> gl.tuple:
-    tiles_m, tiles_n, first_row, last_start = schedule
-    tile_m, tile_n = locate(tile, tiles_m, tiles_n)
+    tiles_m, tiles_n, first_row, last_start, group = schedule
+    tile_m, tile_n = locate(tile, tiles_m, tiles_n, group)
     return gl.minimum(first_row + tile_m * TOKENS, last_start), tile_n * BLOCK_N
 
 
@@ -242,7 +242,7 @@ def _own_memory(out: gl.tensor, RIGHT_ROWS: gl.constexpr) -> tuple[gl.tensor, gl
     return staging, gl.allocate_shared_memory(gl.int8, [128], gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
-@gluon.jit(do_not_specialize=["first_row", "last_start", "T", "role"])
+@gluon.jit(do_not_specialize=["first_row", "last_start", "group", "T", "role"])
 def hopper_kernel(
     x: gl.tensor,
     w: gl.tensor,
@@ -257,6 +257,7 @@ def hopper_kernel(
     N: gl.tensor,
     first_row: gl.tensor,
     last_start: gl.tensor,
+    group: gl.tensor,
     T: gl.tensor,
     role: gl.tensor,
     STAGES: gl.constexpr,
@@ -270,7 +271,7 @@ def hopper_kernel(
     upper, lower = _own_memory(out, RIGHT_ROWS), _own_memory(out, RIGHT_ROWS)
     matrices = (x, w, out, hidden, up, residual)
     tiles_m = gl.cdiv(x.shape[0] - first_row * PLANES, x.block_type.shape[0])
-    schedule = (tiles_m, gl.cdiv(w.shape[0], w.block_type.shape[0]), first_row, last_start)
+    schedule = (tiles_m, gl.cdiv(w.shape[0], w.block_type.shape[0]), first_row, last_start, group)
     begin(role)
     # The vectors are spelled out twice: in Triton 3.6 a tuple of them would lose its constant strides.
     gl.warp_specialize(
