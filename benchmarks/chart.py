@@ -10,20 +10,22 @@ MODELS = {"flux": "FLUX.1", "wan": "Wan", "qwen_image": "Qwen-Image"}
 BARS = {
     "bf16": ("bf16", "#9a9a9a"),
     "comfy_kitchen": ("comfy-kitchen", "#c4c4c4"),
+    "sdnq": ("SDNQ", "#c4c4c4"),
     "qtensor": ("qtensor", "#1f6fd0"),
 }
 
 if __name__ == "__main__":
     rows = [row for path in sys.argv[2:] for row in json.loads(Path(path).read_text()) if row["compiled"]]
     times = {(row["model"], row["contender"]): row["wall_ms"] for row in rows}
-    figure = Figure(figsize=(8, 1.7), layout="constrained")
+    longest = max(times[model, name] for model in MODELS for name in BARS)
+    figure = Figure(figsize=(8, 2), layout="constrained")
     for axes, (model, title) in zip(
         figure.subplots(1, 3, sharex=True, sharey=True), MODELS.items(), strict=True
     ):
         labels, colors = zip(*BARS.values(), strict=True)
         bars = axes.barh(labels, [times[model, name] for name in BARS], color=colors)
         axes.bar_label(bars, fmt="%.1f ms", padding=3)
-        axes.set(title=title, xticks=[], xlim=(0, 1.35 * max(times.values())), ylim=(2.6, -0.6))
+        axes.set(title=title, xticks=[], xlim=(0, 1.35 * longest), ylim=(len(BARS) - 0.4, -0.6))
         axes.spines[["top", "right", "bottom"]].set_visible(False)
         axes.tick_params(left=False)
     figure.suptitle("One compiled step of a few blocks, on an H200. Shorter is faster.", fontsize=10)

@@ -26,7 +26,7 @@ from qtensor.integrations import transformers as for_transformers
 def show(label, runs):
     """Each of `runs` prepares a call, untimed, and returns it."""
     times = {name: min(wall_seconds(prepare(), 1) for _ in range(3)) for name, prepare in runs.items()}
-    print(f"{label:<26}", "  ".join(f"{name} {time:.2f}" for name, time in times.items()), flush=True)
+    print(f"{label:<26}", "  ".join(f"{name} {time:.3f}" for name, time in times.items()), flush=True)
 
 
 def through_torchao(model):

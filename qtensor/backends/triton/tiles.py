@@ -90,7 +90,7 @@ def quantizer_shape(widths: list[int], group_size: int, few_rows: bool) -> tuple
     """(warps, columns in a piece, fold) for a row made of parts of these widths.
 
     Few rows wait on one row's latency, and take more warps. Folded pieces need fewer shuffles, and win on
-    wide rows if they waste few lanes: 58 µs against 70 for GELU at 4096 × 12288.
+    wide rows if they waste few lanes: 87 µs against 90 for GELU and a cat at 4608 × 15360.
     """
     K = sum(widths)
     if K > 32768 or group_size > 1024:
