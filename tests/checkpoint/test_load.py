@@ -1,6 +1,7 @@
 """Matching a file to a model."""
 
 import copy
+import time
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 
 import qtensor
 from qtensor import CheckpointError, ConvRot, QuantizedTensor, TensorWiseINT8
+from qtensor.checkpoint import container
 from tests.checkpoint.support import Tiny, assert_same, comfy_tensors, on_meta, quantized, write
 from tests.support import LAYOUTS, error, largest_allocation, run_examples
 
@@ -159,6 +161,21 @@ def test_fused_qkv_fills_split_projections_and_back(layout, path):
     qtensor.load_(again := on_meta(lambda: attention(qkv=128)), qtensor.save(split, path))
     assert torch.equal(again.attn.qkv.weight.dequantize(), fused.attn.qkv.weight.dequantize())
     assert type(again.attn.qkv.weight) is type(fused.attn.qkv.weight)
+
+
+def test_threads_read_a_fused_layer_once(path, monkeypatch):
+    qtensor.save(attention(qkv=96), path)
+    keys, read = [], container._read
+
+    def slowly(path, stamp, key, *rest):
+        keys.append(key)
+        time.sleep(0.05)
+        return read(path, stamp, key, *rest)
+
+    monkeypatch.setattr(container, "_read", slowly)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 6)
+    qtensor.load_(on_meta(lambda: attention(to_q=32, to_k=32, to_v=32)), path)
+    assert sorted(keys) == ["attn.qkv.bias", "attn.qkv.weight"]
 
 
 def test_projections_with_a_scale_each_fuse_without_requantizing(path):
