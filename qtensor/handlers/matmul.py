@@ -61,7 +61,8 @@ def matmul(input: Any, other: Any, **options: Any) -> Any:
     if _takes(other, input):
         if other.dim() == 1:
             return Layout.linear_input_act(input, other)
-        if torch.compiler.is_compiling():  # the compiler transposes well, and fuses only the plain op
+        # The compiler transposes well, and fuses only the plain op. It traces with tensor subclasses.
+        if torch.compiler.is_compiling() or type(other) is not Tensor:
             return Layout.linear_input_act(input, other.mT).mT.contiguous()
         out = other.new_empty(*other.shape[:-2], len(input), other.shape[-1], dtype=compute_dtype(other))
         Layout.linear_input_act(input, other.mT, out=out.mT)
