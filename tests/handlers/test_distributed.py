@@ -275,6 +275,7 @@ def run_rank(rank, world, folder):
         "distributed.md", {"device": torch.device("cpu"), "folder": folder / f"manual-{world}"}
     )
     assert isinstance(scope["model"][0][0].weight.to_local(), QuantizedTensor)
+    dist.barrier()
     dist.destroy_process_group()
 
 
@@ -335,8 +336,9 @@ def test_the_torchrun_example():
     ]
     command = [*launcher, f"--master-port={port}", "examples/sharded.py", "fsdp", "--width=256"]
     env = os.environ | LOOPBACK | {"PYTHONPATH": str(ROOT)}
-    output = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, check=True).stdout
-    assert output.count("holds 1.6 of 3.2 MB; 0.00% from one process") == 2
+    run = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr[-3000:]
+    assert run.stdout.count("holds 1.6 of 3.2 MB; 0.00% from one process") == 2
 
 
 if __name__ == "__main__":
