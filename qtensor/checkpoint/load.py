@@ -65,14 +65,14 @@ def load_state_dict(
 
 
 def read_all(catalog: Catalog, device: torch.device, dtype: torch.dtype | None) -> StateDict:
-    requests, rows = {}, []
+    requests = {}
     for key, stored in catalog.whole().tensors.items():
         own = catalog.dtype if stored.format else stored.dtype
         requests[key] = _Request(stored, device, dtype if dtype and own.is_floating_point else own)
     values = _read(requests.values())
     state = StateDict({key: values[request] for key, request in requests.items()})
-    for stored, (key, *_) in group_ties(catalog.tensors).items():
-        rows += [layer_report(key, stored, state[key])] if is_layer(key, stored) else []
+    firsts = {keys[0]: stored for stored, keys in group_ties(catalog.tensors).items()}
+    rows = [layer_report(key, stored, state[key]) for key, stored in firsts.items() if is_layer(key, stored)]
     state.metadata, state.report = catalog.metadata, LoadReport(tuple(rows))
     return state
 
@@ -175,8 +175,8 @@ def _read_values(tensors: dict[str, Stored], slots: dict[str, Slot], device: Dev
     by_request: dict[_Request, Tensor] = {}
     by_old: dict[int, Tensor] = {}
     for key, request in requests.items():
-        if request in unwrapped:
-            value = slots[key].wrap(unwrapped.pop(request))
+        if request not in by_request:
+            value = slots[key].wrap(unwrapped[request])
             twin = by_old.setdefault(id(slots[key].tensor), value)
             by_request[request] = twin if twin is value or _equal(twin, value) else value
     return {key: by_request[request] for key, request in requests.items()}

@@ -1,6 +1,6 @@
 """qtensor as a torchao config, and torchao's INT8 weights as qtensor's."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -56,13 +56,6 @@ def _converted(w: Any, name: str) -> QuantizedTensor:
         raise ValueError(f"{name!r} has zero points or an input pre-scale; dequantize it, then quantize_")
     activations = "float" if w.act_quant_kwargs is None else "row"
     scale = w.scale.to(torch.float32).reshape(N // rows, K // columns)
-    if (rows, columns) == (N, K):
-        return QuantizedTensor.from_qdata(
-            w.qdata, scale.reshape(()), TensorWiseINT8(activations=activations), w.dtype
-        )
-    layout = (
-        TensorWiseINT8(True, activations=activations)
-        if columns == K
-        else BlockWiseINT8(columns, activations=activations)
-    )
-    return QuantizedTensor.from_qdata(w.qdata, scale.repeat_interleave(rows, 0), layout, w.dtype)
+    scale = scale.reshape(()) if scale.numel() == 1 else scale.repeat_interleave(rows, 0)
+    layout = TensorWiseINT8() if columns == K else BlockWiseINT8(columns)  # from_qdata sets per_channel
+    return QuantizedTensor.from_qdata(w.qdata, scale, replace(layout, activations=activations), w.dtype)
