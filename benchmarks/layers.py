@@ -211,7 +211,7 @@ def memory():
 
 
 def cpu():
-    for M, N, K in (1024, 3072, 3072), (256, 12288, 3072), (1, 18432, 3072):
+    for M, N, K in (1024, 3072, 3072), (256, 12288, 3072), (1, 18432, 3072), (4096, 1280, 1280):
         x, models = randn(M, K), {}
         for name, apply in {"bfloat16": id, "qtensor": qtensor.quantize_, **peers.PEERS}.items():
             models[name] = torch.nn.Sequential(torch.nn.Linear(K, N, dtype=torch.bfloat16))
