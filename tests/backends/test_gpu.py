@@ -56,7 +56,7 @@ def test_every_tile_gives_a_token_the_same_bits(layout, dtype):
 
     whole, expected = on_both(lambda: run(2300))
     assert error(whole, expected) < 4e-3
-    for tokens in 1, 20, 50, 100, 250, 500:
+    for tokens in 1, 7, 12, 20, 50, 100, 250, 500:
         assert torch.equal(run(tokens), whole[:, :tokens]), tokens
 
 
@@ -79,6 +79,32 @@ def test_weight_only_layers_cast_every_code_exactly(dtype, M):
     for rows in qdata[:256], qdata:
         weight = QuantizedTensor.from_qdata(rows, 1.0, TensorWiseINT8(activations="float"), dtype)
         assert torch.equal(F.linear(x, weight), F.linear(x, rows.to(dtype)))
+
+
+@pytest.mark.parametrize(
+    ("mode", "dtype", "rank"),
+    [
+        ("row", torch.bfloat16, 80),
+        ("two_pass", torch.bfloat16, 0),
+        ("float", torch.bfloat16, 0),
+        ("float", torch.float16, 8),
+    ],
+)
+@pytest.mark.parametrize(("share", "K"), [(1, 128), (5, 1152), (7, 384), (9, 1024)])
+def test_few_rows_in_every_number_of_strips(share, K, mode, dtype, rank):
+    N = 16 * share * torch.cuda.get_device_properties().multi_processor_count - 24
+    weight = QuantizedTensor.from_float(randn(N, K, dtype=dtype), ConvRot(activations=mode))
+    weight = with_adapter(weight, rank) if rank else weight
+    for T in 1, 4, 7, 16:
+        x, bias, residual, gate = (randn(*s, dtype=dtype) for s in [(2, T, K), (N,), (2, T, N), (2, 1, N)])
+
+        def in_place(x=x, bias=bias, residual=residual, gate=gate):
+            out = 30 * residual
+            return ConvRot.linear_residual(weight, x, bias, out, gate, out=out)
+
+        got, expected = on_both(in_place)
+        assert (got - expected).abs().max() < 0.01 * expected.abs().max()
+        assert error(got, expected) < 5e-3
 
 
 @pytest.mark.parametrize("K", [8, 136, 384])

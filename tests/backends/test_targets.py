@@ -61,6 +61,15 @@ def test_every_tile_fits_and_uses_tensor_cores(arch, mode):
         assert isinstance(arch, str) or "cp.async" in code
 
 
+@pytest.mark.parametrize("mode", ["row", "float"])
+@pytest.mark.parametrize("strips", [3, 7])
+def test_the_largest_strips_fit_sm_90(mode, strips):
+    rows = 16 * strips * 4
+    product = Product(empty(rows, K, dtype=torch.int8), empty(rows, 1, dtype=torch.float32), empty(M, rows))
+    for launch in Triton(torch.device("cpu"), 90, 4).every_launch(codes(mode), product, Epilogue())[:3]:
+        assert "mma" in assembly(launch, 90)
+
+
 def test_the_widest_operands_fit_an_rtx_card():
     def wide(*shape):
         return empty(*shape, dtype=torch.float32)

@@ -26,9 +26,10 @@ def test_a_short_last_wave_takes_narrow_tiles():
     assert [(tile.n, rows) for tile, rows in plan] == [(256, range(4224)), (128, range(4224, 4608))]
 
 
-def test_few_float_rows_take_a_shallower_tile_once_the_programs_would_not_all_fit():
-    tile_for = {N: tiles.choose(tiles.HOPPER["swapped float"], 16, 1, [N], 132)[0] for N in (8448, 8449)}
-    assert (tile_for[8448].stages, tile_for[8449].stages) == (4, 3)
+def test_strips_waste_as_little_of_a_share_as_their_tile_allows():
+    wide, narrow = tiles.HOPPER["swapped float"][1:3]
+    assert [tiles.strip_shape(wide, share)[0] for share in range(1, 11)] == [1, 2, 3, 2, 5, 3, 7, 2, 3, 5]
+    assert [tiles.strip_shape(tile, 5) for tile in (wide, narrow)] == [(5, 64), (3, 128)]
 
 
 def test_rows_that_fit_the_scratch_limit_are_one_chunk():

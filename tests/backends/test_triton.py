@@ -151,14 +151,13 @@ def test_joined_inputs(mode):
 
 
 @kernels
-@pytest.mark.parametrize(("M", "K"), [(5, 832), (13, 896), (13, 832), (77, 896)])
-@pytest.mark.parametrize("mode", ["row", "two_pass", "float"])
-def test_the_small_tiles_of_sm_90(M, K, mode, monkeypatch):
+@pytest.mark.parametrize(("M", "K"), [(13, 896), (77, 832)])
+@pytest.mark.parametrize("mode", ["row", "two_pass"])
+def test_the_tile_that_loads_through_descriptors(M, K, mode, monkeypatch):
     from qtensor.backends.triton import Triton, tiles
 
-    table = tiles.HOPPER["swapped float" if mode == "float" else "int8"][:3:2]
-    tile = table[-1] if table[0].m < M else table[0]
-    monkeypatch.setattr(Triton, "_table", lambda *_: table)
+    [tile] = [tile for tile in tiles.HOPPER["int8"] if tile.loads == "descriptors"]
+    monkeypatch.setattr(Triton, "_table", lambda *_: (tile,))
     monkeypatch.setattr(tiles, "choose", lambda *_: (tile, [(tile, range(M))]))
     weight = QuantizedTensor.from_float(randn(72, K, dtype=DTYPES[-1]), ConvRot(activations=mode))
     x, bias, residual = (randn(*shape, dtype=DTYPES[-1]) for shape in [(M, K), (72,), (M, 72)])

@@ -113,14 +113,20 @@ class Triton:
         kind = (
             "scaled" if gemm.scale_span(codes, product) else "float" if codes.qdata.itemsize > 1 else "int8"
         )
-        if self.arch == 90 and hopper.takes(codes, product, epilogue):
-            return tiles.HOPPER[f"swapped {kind}" if hopper.swaps(codes, product) else kind]
-        return self.tables["bytewise" if kind != "scaled" and gemm.is_bytewise(product.qdata) else kind]
+        portable = self.tables["bytewise" if kind != "scaled" and gemm.is_bytewise(product.qdata) else kind]
+        if self.arch != 90 or not hopper.takes(codes, product, epilogue):
+            return portable
+        table = tiles.HOPPER[f"swapped {kind}" if hopper.swaps(codes, product) else kind]
+        if table[0].loads == "strips" and product.qdata.shape[1] % 128:  # strips are made of whole runs
+            return (portable[0], *(tile for tile in table if tile.loads != "strips"))
+        return table
 
     def _launch(
         self, codes: Codes, product: Product, epilogue: Epilogue, tile: tiles.Tile, rows: range, first: bool
     ) -> Launch:
         role = ((LEADER if first else FOLLOWER) if self.overlap else SERIAL).value
+        if tile.loads == "strips":
+            return hopper.few_rows(codes, product, epilogue, tile, role, self.processors)
         if tile.loads == "gluon":
             return hopper.gemm(codes, product, epilogue, tile, role, rows, self.processors)
         return gemm.gemm(codes, product, epilogue, tile, role, isinstance(self.arch, int))

@@ -1,4 +1,4 @@
-"""What both GEMM kernels share: the order of tiles, and the arithmetic after the integer product.
+"""What the GEMM kernels share: the order of tiles, and the arithmetic after the integer product.
 
 Sharing it keeps a token's result the same, bit for bit, whichever kernel and tile its batch selects.
 """
@@ -97,3 +97,8 @@ def gate_operand(epilogue: Epilogue) -> tuple[Any, ...] | None:
     """The residual's scale for `finish`: a vector, if every token shares it."""
     gate = strided(epilogue.scale)
     return (gate[0], gate[3]) if gate and gate[1:3] == (0, 0) else gate
+
+
+def batch_length(epilogue: Epilogue, M: int) -> int:
+    """T for `finish`: how many of the M rows each entry of the batch has."""
+    return M if epilogue.residual is None else epilogue.residual.shape[1]

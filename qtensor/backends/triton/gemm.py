@@ -13,6 +13,7 @@ from qtensor.backends.triton.cast import SHRINK, widen
 from qtensor.backends.triton.epilogue import (
     GROUP_M,
     SERIAL,
+    batch_length,
     begin,
     end,
     finish,
@@ -40,36 +41,17 @@ def _dot(x: tl.tensor, w: tl.tensor, acc: tl.tensor, WIDEN: tl.constexpr) -> tl.
 
 
 @triton.jit
-def _zeros(x_ptr: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT: tl.constexpr) -> tl.tensor:
+def _zeros(x_ptr: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tensor:
     if x_ptr.dtype.element_ty == tl.int8:
-        return tl.zeros((SPLIT, BLOCK_M, BLOCK_N) if SPLIT > 1 else (BLOCK_M, BLOCK_N), tl.int32)
+        return tl.zeros((BLOCK_M, BLOCK_N), tl.int32)
     else:
-        return tl.zeros((SPLIT, BLOCK_N, BLOCK_M) if SPLIT > 1 else (BLOCK_N, BLOCK_M), tl.float32)
-
-
-@triton.jit
-def _total(runs: tl.tensor) -> tl.tensor:
-    """The sum over the last of three axes. Across warps `tl.sum` would spend three shuffles on each value."""
-    if runs.shape[2] == 1:
-        return tl.reshape(runs, (runs.shape[0], runs.shape[1]))
-    else:
-        even, odd = tl.split(tl.reshape(runs, (runs.shape[0], runs.shape[1], runs.shape[2] // 2, 2)))
-        return _total(even) + _total(odd)
+        return tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
 
 
 @triton.jit
 def _upright(acc: tl.tensor) -> tl.tensor:
     """The sums as fp32 (rows, columns)."""
-    sums = _total(tl.permute(acc, (1, 2, 0))) if len(acc.shape) == 3 else acc
-    return sums.to(tl.float32) if acc.dtype == tl.int32 else tl.trans(sums)
-
-
-@triton.jit
-def _fetch(descriptor: tl.tensor, row: tl.tensor, k: tl.tensor) -> tl.tensor:
-    if len(descriptor.block_shape) == 2:
-        return descriptor.load([row, k])
-    else:
-        return descriptor.load([k // descriptor.block_shape[2], row, 0])
+    return acc.to(tl.float32) if acc.dtype == tl.int32 else tl.trans(acc)
 
 
 @triton.jit
@@ -84,13 +66,6 @@ def _prefetch(ptr: tl.tensor, stride: tl.tensor, first: tl.tensor, stop: tl.tens
         is_pure=False,
         pack=1,
     )
-
-
-@triton.jit
-def _depths(BLOCK_K: tl.constexpr, SPLIT: tl.constexpr) -> tl.tensor:
-    """The columns of one step. With SPLIT, that many warps each take a run of them."""
-    ks = tl.arange(0, BLOCK_K // SPLIT)[None, :]
-    return tl.arange(0, SPLIT)[:, None, None] * ks.numel + ks if SPLIT > 1 else ks
 
 
 @triton.jit
@@ -146,7 +121,6 @@ def gemm_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    SPLIT: tl.constexpr,
     UNROLL: tl.constexpr,
     STEP: tl.constexpr,
     EVEN_K: tl.constexpr,
@@ -173,7 +147,7 @@ def gemm_kernel(
     present = (top * PLANES + tl.arange(0, BLOCK_M) < M * PLANES)[:, None]
     cols = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)
     w_rows = tl.minimum(cols, N - 1).to(tl.int64)
-    ks = _depths(BLOCK_K, SPLIT)
+    ks = tl.arange(0, BLOCK_K)[None, :]
     x_ptrs = x_ptr + x_rows[:, None] * K + ks
     w_ptrs = w[0] + w_rows[:, None] * w_stride + ks.to(tl.int64) * w[2]
     if PREFETCH and tile_m == 0:
@@ -185,19 +159,18 @@ def gemm_kernel(
     EARLY: tl.constexpr = BLOCK_N <= 64
     if EARLY:
         by_column, by_row, offsets = _vectors(w_scale, x_scale_ptr, bias, x_rows, cols, N, X_BLOCKS, W_BLOCK)
-    acc = _zeros(x_ptr, BLOCK_M, BLOCK_N, SPLIT)
+    acc = _zeros(x_ptr, BLOCK_M, BLOCK_N)
     y = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for k in tl.range(0, K, STEP, loop_unroll_factor=UNROLL):
         if x_desc is not None:
-            # The weight comes first, to be cast while the input is on its way: 25 µs, not 27, at 16 rows.
-            w_tile, x_tile = _fetch(w_desc, tile_n * BLOCK_N, k), _fetch(x_desc, top * PLANES, k)
+            w_tile, x_tile = w_desc.load([tile_n * BLOCK_N, k]), x_desc.load([top * PLANES, k])
         elif EVEN_K:
             x_tile, w_tile = tl.load(x_ptrs, mask=present, other=0), tl.load(w_ptrs)
         else:
             mask = (ks < STEP) & (ks < K - k)
             x_tile, w_tile = tl.load(x_ptrs, present & mask, other=0), tl.load(w_ptrs, mask, other=0)
         if STEPWISE:
-            term = _upright(_dot(x_tile, w_tile, _zeros(x_ptr, BLOCK_M, BLOCK_N, SPLIT), WIDEN))
+            term = _upright(_dot(x_tile, w_tile, _zeros(x_ptr, BLOCK_M, BLOCK_N), WIDEN))
             if W_BLOCK:
                 factor = tl.load(w_scale[0] + w_rows * w_scale[1] + k // W_BLOCK * w_scale[2])[None, :]
             else:
@@ -246,14 +219,9 @@ def is_bytewise(qdata: Tensor) -> bool:
 
 
 def _describe(matrix: Tensor, height: int, step: int, tile: Tile) -> TensorDescriptor | None:
-    """Blocks of `height` rows, as (runs, rows, columns) where the tile is split."""
-    (rows, K), pitch = matrix.shape, matrix.stride(0)
     if tile.loads != "descriptors":
         return None
-    if tile.split == 1:
-        return TensorDescriptor(matrix, [rows, K], [pitch, 1], [height, step])
-    run = step // tile.split
-    return TensorDescriptor(matrix, [K // run, rows, run], [run, pitch, 1], [tile.split, height, run])
+    return TensorDescriptor(matrix, list(matrix.shape), [matrix.stride(0), 1], [height, step])
 
 
 def gemm(codes: Codes, product: Product, epilogue: Epilogue, tile: Tile, role: int, nvidia: bool) -> Launch:
@@ -262,10 +230,7 @@ def gemm(codes: Codes, product: Product, epilogue: Epilogue, tile: Tile, role: i
     span = scale_span(codes, product)
     step = span or tile.k // codes.qdata.itemsize
     block_k = max(step, 32)
-    T = M if epilogue.residual is None else epilogue.residual.shape[1]
     R = 0 if product.up is None else product.up.shape[1]
-    if tile.split > 1 and K % (step // tile.split):  # a descriptor of runs cannot end within one
-        tile = tile._replace(loads="pointers")
     pitch, spacing = product.qdata.stride()
     unit = gcd(K, pitch, 16) % 16 or 1
     tensors = (
@@ -283,8 +248,8 @@ def gemm(codes: Codes, product: Product, epilogue: Epilogue, tile: Tile, role: i
         strided(epilogue.residual),
         gate_operand(epilogue),
     )
-    sizes = (M, T, N, K // unit, R, None if role == SERIAL else role)
-    shape = (tile.m, tile.n, block_k, tile.split, tile.unroll)
+    sizes = (M, batch_length(epilogue, M), N, K // unit, R, None if role == SERIAL else role)
+    shape = (tile.m, tile.n, block_k, tile.unroll)
     steps = (step, step == block_k and K % step == 0, span is not None)
     modes = (codes.scale.shape[-1] > 1, K // blocks if blocks > 1 else 0, planes, unit)
     assembly = (nvidia and codes.qdata.itemsize == 2, nvidia and tile.prefetch and N * K <= _PREFETCH_BYTES)

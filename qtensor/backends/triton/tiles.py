@@ -7,9 +7,9 @@ from triton import cdiv, next_power_of_2
 
 
 class Tile(NamedTuple):
-    """`k` is in bytes of the input, and `split` warps share it. "gluon" is the warp-specialized kernel.
+    """`k` is in bytes of the input. "gluon" and "strips" are the two kernels in `hopper/`.
 
-    A tile for few rows gives way to the next once a multiprocessor would get more than `most` of it.
+    For "strips", `n` is the most rows that `strip_shape` may give, and `k` the most columns.
     """
 
     m: int
@@ -17,10 +17,8 @@ class Tile(NamedTuple):
     k: int
     warps: int
     stages: int
-    loads: Literal["pointers", "descriptors", "gluon"] = "pointers"
-    split: int = 1
+    loads: Literal["pointers", "descriptors", "gluon", "strips"] = "pointers"
     prefetch: bool = False
-    most: float = inf
     unroll: int | None = None
 
 
@@ -44,19 +42,19 @@ ROCM: Tables = {
     "float": (Tile(16, 32, 256, 2, 2), Tile(64, 64, 128, 4, 2), Tile(128, 128, 64, 8, 2)),
     "bytewise": _BYTEWISE,
 }
+# The stages of two or more strips fill over half of shared memory, or some programs would share a
+# multiprocessor and leave others idle.
 _SMALL = (
-    Tile(16, 32, 512, 4, 4, split=4, prefetch=True),
+    Tile(16, 48, 512, 4, 5, "strips"),
+    Tile(32, 48, 512, 4, 4, "strips"),
     Tile(64, 32, 256, 4, 6),
     Tile(64, 64, 256, 4, 6, "descriptors", prefetch=True),
 )
 _SMALL_SCALED = (Tile(16, 32, 128, 4, 3, prefetch=True, unroll=4), Tile(64, 64, 128, 4, 6))
-# Of two tiles of one height, the second lets more programs run at once: 14 µs at 16 × 12288 × 3072, not 17.
 _SMALL_FLOAT = (
-    Tile(8, 16, 1024, 4, 4, split=4, prefetch=True, most=5),
-    Tile(8, 32, 1024, 4, 4, split=4),
-    Tile(16, 32, 1024, 4, 4, "descriptors", split=4, prefetch=True, most=2),
-    Tile(16, 32, 1024, 4, 3, "descriptors", split=4),
-    Tile(32, 32, 1024, 4, 3, "descriptors", split=4, prefetch=True, most=3),
+    Tile(8, 112, 512, 4, 5, "strips"),
+    Tile(16, 112, 512, 4, 4, "strips"),
+    Tile(32, 48, 512, 4, 3, "strips"),
 )
 _WIDE = (Tile(128, 128, 128, 4, 6, "gluon"), Tile(128, 256, 128, 4, 4, "gluon"))
 _TALL = (_WIDE[0], Tile(256, 128, 128, 4, 4, "gluon"))  # where the operands are swapped
@@ -87,7 +85,7 @@ def choose(
         return count(tile) * tile.m * tile.n
 
     for tile in table:
-        if M * planes <= tile.m <= 32 and count(tile) <= tile.most * processors:
+        if M * planes <= tile.m <= 32:
             return tile, [(tile, range(M))]
     tall = [tile for tile in reversed(table) if tile.m > 32]
     options = [(cdiv(count(t), processors) * (t.m + t.n), t, [(t, range(M))]) for t in tall]
@@ -98,6 +96,17 @@ def choose(
         cost = waves * (wide.m + wide.n) + narrow.m + narrow.n
         options.append((cost, wide, [(wide, range(split)), (narrow, range(split, M))]))
     return min(options, key=lambda option: (option[0], padded(option[1])))[1:]
+
+
+def strip_shape(tile: Tile, share: int) -> tuple[int, int]:
+    """The strips of 16 rows in a tile, and the columns in a run, where a multiprocessor has `share` strips.
+
+    Three strips are the fastest, unless another number wastes less: five take 14.0 µs at 16 × 10240 × 3840,
+    not 14.6. More strips get shorter runs, which keeps a stage's size.
+    """
+    options = [strips for strips in (3, 5, 7, 2) if 16 * strips <= tile.n]
+    strips = min(min(options, key=lambda strips: -share % strips), share)
+    return strips, tile.k // (4 if strips <= 3 else 8)
 
 
 ROW_CLASSES = (32, 768, inf)  # the most rows for each of the quantizer's shapes

@@ -1,5 +1,5 @@
-"""The GEMM for sm_90, in Gluon. At 4608 × 12288 × 3072 it takes 264 µs, and the pointer kernel 325."""
+"""The GEMMs for sm_90, in Gluon. 4608 × 12288 × 3072 takes 264 µs here, and 325 in the pointer kernel."""
 
-from qtensor.backends.triton.hopper.host import gemm, swaps, takes
+from qtensor.backends.triton.hopper.host import few_rows, gemm, swaps, takes
 
-__all__ = ["gemm", "swaps", "takes"]
+__all__ = ["few_rows", "gemm", "swaps", "takes"]

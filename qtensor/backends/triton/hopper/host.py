@@ -1,4 +1,4 @@
-"""Which products the kernel takes, and its arguments for them."""
+"""Which products the kernels take, and their arguments."""
 
 import triton
 from torch import Tensor
@@ -6,13 +6,15 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from qtensor.backends.operands import EXACT_SPAN, Codes, Epilogue, Product
-from qtensor.backends.triton.epilogue import GROUP_M, gate_operand
+from qtensor.backends.triton.epilogue import GROUP_M, batch_length, gate_operand
 from qtensor.backends.triton.hopper.kernel import hopper_kernel
 from qtensor.backends.triton.hopper.ring import ROWS, WIDTH
+from qtensor.backends.triton.hopper.strips import RUNS, STRIP, strips_kernel
 from qtensor.backends.triton.launch import Launch, pointers, strided
-from qtensor.backends.triton.tiles import Tile
+from qtensor.backends.triton.tiles import Tile, strip_shape
 
 _GROUP_BYTES = 2**24  # of input, which stay in L2 while the weight passes by once
+_OPTIONS = {"num_warps": 4, "enable_fp_fusion": False, "launch_pdl": True}
 
 
 def _is_matrix(tensor: Tensor | None) -> bool:
@@ -78,7 +80,6 @@ def gemm(
     )
     x_scale = None if (scale := pointers(codes)[1]) is None else (scale, scale.shape[-1])
     vectors = (x_scale, strided(product.scale[:, 0]), strided(product.bias), gate_operand(epilogue))
-    T = M if epilogue.residual is None else epilogue.residual.shape[1]
     # Loads past the edge are slow (39 µs for 200 rows, 27 for 256), so the last tile moves up and repeats
     # rows, unless that would add to the residual twice.
     in_place = epilogue.residual is not None and epilogue.residual.data_ptr() == product.out.data_ptr()
@@ -87,10 +88,32 @@ def gemm(
     # A wave loads the least when it spans as many bytes of input as of weight.
     height = max(_GROUP_BYTES // (tile.m * K * size), GROUP_M.value // size**2)
     group = triton.cdiv(tiles_m, triton.cdiv(tiles_m, height))
-    sizes = (N if N % tile.n else None, rows.start, last_start, group, T, role)
+    sizes = (N if N % tile.n else None, rows.start, last_start, group, batch_length(epilogue, M), role)
     constants = (tile.stages, planes, swap, blocks > 1)
     # A short last wave starts as multiprocessors fall idle, so its tiles go one by one to whichever is free.
     count = tiles_m * triton.cdiv(N, tile.n)
     programs = count if rows.start else min(count, processors)
-    options = {"num_warps": 4, "enable_fp_fusion": False, "launch_pdl": True}
-    return Launch(hopper_kernel, programs, (*matrices, *vectors, *sizes, *constants), options)
+    return Launch(hopper_kernel, programs, (*matrices, *vectors, *sizes, *constants), _OPTIONS)
+
+
+def few_rows(
+    codes: Codes, product: Product, epilogue: Epilogue, tile: Tile, role: int, processors: int
+) -> Launch:
+    M, planes, K = codes.qdata.shape
+    N, pitch = len(product.qdata), product.qdata.stride(0)
+    strips, run = strip_shape(tile, triton.cdiv(N, STRIP.value * processors))
+    block, layout = [RUNS.value, STRIP.value, run], gl.NVMMASharedLayout(run, 8, 3)
+    w = TensorDescriptor(product.qdata, [K // run, N, run], [run, pitch, 1], block, layout)
+    out, hidden, up = (
+        None if matrix is None else (matrix, matrix.stride(0))
+        for matrix in (product.out, product.hidden, product.up)
+    )
+    vectors = (pointers(codes)[1], strided(product.scale[:, 0]), strided(product.bias))
+    addends = (hidden, up, strided(epilogue.residual), gate_operand(epilogue))
+    sizes = (M, batch_length(epilogue, M), 0 if product.up is None else product.up.shape[1], role)
+    args = (codes.qdata, w, out, *vectors, *addends, *sizes, tile.stages, tile.m, strips, planes)
+    count = triton.cdiv(N, strips * STRIP.value)
+    # Left to itself the kernel takes every register, and the next quantizer cannot start beside it.
+    return Launch(
+        strips_kernel, triton.cdiv(count, triton.cdiv(count, processors)), args, _OPTIONS | {"maxnreg": 128}
+    )

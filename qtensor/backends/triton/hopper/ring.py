@@ -1,7 +1,8 @@
-"""The ring of stages in shared memory, which one warp fills and two warpgroups multiply from.
+"""The ring of stages in shared memory, which some warps fill and others multiply from.
 
-A ring is (lefts, rights, full, free): the stages' two buffers and two barriers. A stage holds a left block of
-128 rows, of which each warpgroup takes a half, and a right block that they share. `step` counts stages used.
+A ring is (lefts, rights, full, free): the stages' two buffers and two barriers. `step` counts stages used.
+In the ring from `allocate`, a stage holds a left block of 128 rows, of which two warpgroups each take a half,
+and a right block that they share.
 """
 
 from triton.experimental import gluon
@@ -16,13 +17,19 @@ WIDTH = gl.constexpr(128)  # bytes in a row of a stage
 
 
 @gluon.jit
-def allocate(STAGES: gl.constexpr, RIGHT_ROWS: gl.constexpr) -> gl.tuple:
-    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(WIDTH, 8)
+def barriers(STAGES: gl.constexpr, WRITERS: gl.constexpr, READERS: gl.constexpr) -> gl.tuple:
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     free = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
-        mbarrier.init(full.index(stage), count=1)
-        mbarrier.init(free.index(stage), count=2)
+        mbarrier.init(full.index(stage), count=WRITERS)
+        mbarrier.init(free.index(stage), count=READERS)
+    return full, free
+
+
+@gluon.jit
+def allocate(STAGES: gl.constexpr, RIGHT_ROWS: gl.constexpr) -> gl.tuple:
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(WIDTH, 8)
+    full, free = barriers(STAGES, 1, 2)
     lefts = gl.allocate_shared_memory(gl.int8, [STAGES, 2 * ROWS, WIDTH], LAYOUT)
     return lefts, gl.allocate_shared_memory(gl.int8, [STAGES, RIGHT_ROWS, WIDTH], LAYOUT), full, free
 
@@ -60,18 +67,24 @@ def release(ring: gl.tuple, stage: gl.tensor) -> None:
 
 
 @gluon.jit
+def claim(ring: gl.tuple, step: gl.tensor, BYTES: gl.constexpr) -> gl.tuple:
+    """Wait until this step's stage is free. Returns its index, and the barrier that now expects BYTES."""
+    stage = _await(ring[3], step, 1)
+    mbarrier.expect(ring[2].index(stage), BYTES)
+    return stage, ring[2].index(stage)
+
+
+@gluon.jit
 def fill(
     ring: gl.tuple, step: gl.tensor, left: gl.tensor, left_at: gl.tuple, right: gl.tensor, right_at: gl.tuple
 ) -> gl.tensor:
     """Load blocks of `left` and `right` into the next stage. Either may be None."""
-    lefts, rights, full, free = ring
-    stage = _await(free, step, 1)
     LEFT: gl.constexpr = 0 if left is None else left.block_type.nbytes
-    mbarrier.expect(full.index(stage), LEFT + (0 if right is None else right.block_type.nbytes))
+    stage, full = claim(ring, step, LEFT + (0 if right is None else right.block_type.nbytes))
     if right is not None:
-        tma.async_copy_global_to_shared(right, right_at, full.index(stage), block(rights, right, stage, 1, 0))
+        tma.async_copy_global_to_shared(right, right_at, full, block(ring[1], right, stage, 1, 0))
     if left is not None:
-        tma.async_copy_global_to_shared(left, left_at, full.index(stage), block(lefts, left, stage, 1, 0))
+        tma.async_copy_global_to_shared(left, left_at, full, block(ring[0], left, stage, 1, 0))
     return step + 1
 
 
