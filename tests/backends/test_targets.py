@@ -1,6 +1,7 @@
 """Every kernel, compiled for each supported GPU without running it."""
 
 import inspect
+import re
 from functools import partial
 
 import pytest
@@ -11,6 +12,7 @@ from qtensor.backends.operands import Codes, Epilogue, Heads, Part, Product, Pro
 triton = pytest.importorskip("triton")
 
 from qtensor.backends.triton import Triton, quantizer, rotary  # noqa: E402
+from qtensor.backends.triton.hopper.strips import strips_kernel  # noqa: E402
 from qtensor.backends.triton.tiles import ROW_CLASSES  # noqa: E402
 from tests.backends.aot import compile_for  # noqa: E402
 
@@ -61,13 +63,25 @@ def test_every_tile_fits_and_uses_tensor_cores(arch, mode):
         assert isinstance(arch, str) or "cp.async" in code
 
 
-@pytest.mark.parametrize("mode", ["row", "float"])
-@pytest.mark.parametrize("strips", [3, 7])
-def test_the_largest_strips_fit_sm_90(mode, strips):
-    rows = 16 * strips * 4
+def strips_launches(mode, share):
+    rows, processors = 16 * share * 4, 4
     product = Product(empty(rows, K, dtype=torch.int8), empty(rows, 1, dtype=torch.float32), empty(M, rows))
-    for launch in Triton(torch.device("cpu"), 90, 4).every_launch(codes(mode), product, Epilogue())[:3]:
-        assert "mma" in assembly(launch, 90)
+    launches = Triton(torch.device("cpu"), 90, processors).every_launch(codes(mode), product, Epilogue())
+    return [launch for launch in launches if launch.kernel is strips_kernel]
+
+
+@pytest.mark.parametrize(("mode", "count"), [("row", 2), ("float", 3)])
+@pytest.mark.parametrize("share", [2, 3, 5, 7])
+def test_strips_fit_one_program_to_a_multiprocessor(mode, count, share):
+    sizes = [compile_for(launch, 90).metadata.shared / 1024 for launch in strips_launches(mode, share)]
+    assert len(sizes) == count and all(TARGETS[90][0] / 2 < size <= TARGETS[90][0] for size in sizes)
+
+
+def test_the_copies_into_strips_fill_with_zeros_and_every_thread_arrives():
+    code = assembly(strips_launches("row", 3)[0], 90)
+    copies = re.findall(r".*cp\.async\.cg.*", code)
+    assert copies and all(re.fullmatch(r"\s*cp\..*, 0x10, %r\d+;", copy) for copy in copies)
+    assert re.search(r"^\s*cp\.async\.mbarrier\.arrive\.noinc", code, re.MULTILINE)
 
 
 def test_the_widest_operands_fit_an_rtx_card():
