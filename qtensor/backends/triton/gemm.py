@@ -34,7 +34,7 @@ _PREFETCH_BYTES = 10 * 2**20  # a weight of 9 MiB gains 0.6 µs, and one of 16 M
 def _dot(x: tl.tensor, w: tl.tensor, acc: tl.tensor, WIDEN: tl.constexpr) -> tl.tensor:
     """`acc + x · wᵀ`, or its transpose for a float `x`: only a left operand is cast in registers."""
     if x.dtype == tl.int8:
-        return tl.dot(x, tl.trans(w), acc, out_dtype=tl.int32)
+        return tl.dot(x, w.T, acc, out_dtype=tl.int32)
     else:
         floats = widen(w, x.dtype, 4) if WIDEN else w.to(x.dtype)
         return tl.dot(floats, tl.trans(x), acc, input_precision="ieee")
@@ -218,10 +218,10 @@ def is_bytewise(qdata: Tensor) -> bool:
     return qdata.stride(1) != 1 or (qdata.shape[1] | qdata.stride(0) | int(qdata.storage_offset())) % 4 != 0
 
 
-def _describe(matrix: Tensor, height: int, step: int, tile: Tile) -> TensorDescriptor | None:
+def _describe(matrix: Tensor, height: int, tile: Tile) -> TensorDescriptor | None:
     if tile.loads != "descriptors":
         return None
-    return TensorDescriptor(matrix, list(matrix.shape), [matrix.stride(0), 1], [height, step])
+    return TensorDescriptor(matrix, [*matrix.shape], [*matrix.stride()], [height, tile.k])
 
 
 def gemm(codes: Codes, product: Product, epilogue: Epilogue, tile: Tile, role: int, nvidia: bool) -> Launch:
@@ -238,8 +238,8 @@ def gemm(codes: Codes, product: Product, epilogue: Epilogue, tile: Tile, role: i
         (product.qdata, pitch // unit, spacing),
         strided(product.scale),
         (product.out, *product.out.stride()),
-        _describe(codes.qdata.view(-1, K), tile.m, step, tile),
-        _describe(product.qdata, tile.n, step, tile),
+        _describe(codes.qdata.view(-1, K), tile.m, tile),
+        _describe(product.qdata, tile.n, tile),
     )
     addends = (
         strided(product.bias),
