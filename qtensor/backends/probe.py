@@ -2,6 +2,7 @@
 
 import torch
 
+from qtensor.backends import formulas
 from qtensor.backends.operands import Backend, BackendError, Codes, Epilogue, Part, Product, Prologue
 
 _K, _GROUP = 512, 256
@@ -9,14 +10,15 @@ _K, _GROUP = 512, 256
 
 def check(backend: Backend, device: torch.device) -> None:
     """Quantize and multiply saturated codes, with few rows and with many. Raises `BackendError`."""
+    # Input and weight share signs that never repeat, so a kernel that pairs the wrong columns sums less.
+    signs = torch.arange(_K, device="cpu") ** 2 % 1021 % 2 * 2 - 1
+    unrotated = formulas.rotate(signs.float()[None], _GROUP)  # exact in bf16
     for M, N in [(3, 32), (2048, 2048)] if device.type == "cuda" else [(3, 32)]:
-        # The rotation leaves a constant row as it is, so each output is x · w · K + bias.
-        x = torch.arange(M, device="cpu") % 5 - 2.0
-        w = torch.tensor([127, -128, 1, -37], device="cpu").repeat(N // 4)
-        expected = (x[:, None] * w * _K + 1).float()
+        x = torch.arange(M, device="cpu")[:, None] % 5 - 2.0
+        w = (torch.tensor([[127], [-128], [1], [-37]], device="cpu") * signs).clamp(max=127).repeat(N // 4, 1)
+        expected = (x * (w * signs).sum(1) + 1).float()
 
-        rows = x.to(device, torch.bfloat16)[None, :, None].repeat(1, 1, _K)
-        qdata = w.to(device, torch.int8)[:, None].repeat(1, _K)
+        rows, qdata = (x * unrotated).to(device, torch.bfloat16)[None], w.to(device, torch.int8)
         scale = rows.new_ones(N, 1, dtype=torch.float32)
         codes = Codes(qdata.new_zeros(M, 1, _K), scale.new_zeros(M, 1, 1))
         out = rows.new_zeros(M, N)

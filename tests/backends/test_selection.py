@@ -44,6 +44,18 @@ def test_a_backend_that_gives_nan_is_dropped_with_one_warning(monkeypatch):
     assert status.backend == "reference" and "known-answer" in status.unavailable["triton"]
 
 
+@pytest.mark.parametrize("swapped", [2**bit for bit in range(9)])
+def test_a_backend_that_pairs_the_wrong_columns_is_dropped(swapped, monkeypatch):
+    def gemm(self, codes, products, epilogue):
+        columns = torch.arange(codes.qdata.shape[-1]) ^ swapped
+        Reference.gemm(self, codes._replace(qdata=codes.qdata[..., columns]), products, epilogue)
+
+    monkeypatch.setitem(selection._FACTORIES, "triton", Preferred)
+    monkeypatch.setattr(Preferred, "gemm", gemm)
+    (warning,) = warnings_from_three_calls()
+    assert "known-answer check" in warning
+
+
 def test_a_kernel_that_fails_to_compile_later_is_tried_once(monkeypatch):
     monkeypatch.setitem(selection._FACTORIES, "triton", Preferred)
     assert qtensor.backends.status()["cpu"].backend == "triton"
