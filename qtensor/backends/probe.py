@@ -14,7 +14,7 @@ def check(backend: Backend, device: torch.device) -> None:
     signs = torch.arange(_K, device="cpu") ** 2 % 1021 % 2 * 2 - 1
     unrotated = formulas.rotate(signs.float()[None], _GROUP)  # exact in bf16
     for M, N in [(3, 32), (2048, 2048)] if device.type == "cuda" else [(3, 32)]:
-        x = torch.arange(M, device="cpu")[:, None] % 5 - 2.0
+        x = torch.arange(M, device="cpu")[:, None] % 5 - 2
         w = (torch.tensor([[127], [-128], [1], [-37]], device="cpu") * signs).clamp(max=127).repeat(N // 4, 1)
         expected = (x * (w * signs).sum(1) + 1).float()
 

@@ -56,6 +56,18 @@ def test_a_backend_that_pairs_the_wrong_columns_is_dropped(swapped, monkeypatch)
     assert "known-answer check" in warning
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_the_default_dtype_changes_neither_the_check_nor_a_result(dtype, device):
+    x, w = torch.randn(4, 256, device=device), torch.randn(32, 256, device=device)
+    torch.set_default_dtype(dtype)  # as hosts do while they load a model
+    try:
+        got = F.linear(x, QuantizedTensor.from_float(w))
+    finally:
+        torch.set_default_dtype(torch.float32)
+    selection._loaded.clear()
+    assert torch.equal(got, F.linear(x, QuantizedTensor.from_float(w)))
+
+
 def test_a_kernel_that_fails_to_compile_later_is_tried_once(monkeypatch):
     monkeypatch.setitem(selection._FACTORIES, "triton", Preferred)
     assert qtensor.backends.status()["cpu"].backend == "triton"
