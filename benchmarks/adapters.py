@@ -16,9 +16,8 @@ import torch
 from safetensors.torch import save_file
 
 import qtensor
-from benchmarks import models
-from benchmarks.step import host_milliseconds, settled_milliseconds
-from benchmarks.timing import kernel_milliseconds, wall_seconds
+from benchmarks import models, turns
+from benchmarks.timing import wall_seconds
 
 
 def lora(N, K, rank):
@@ -56,31 +55,32 @@ def adapter(model, kind):
     return state
 
 
-def step_row(case, compiled, device, sizes):
-    torch.compiler.reset()
+def prepare(case, compiled, device, sizes):
+    warnings.filterwarnings("ignore", ".*records no alpha")
     model, step = models.build("flux", device, **sizes)
     kind, _, swapped = case.partition(":")
-    turns = ["lora_32" if kind == "lora_128" else "lora_128"] * bool(swapped) + [kind] * (kind in KINDS)
-    states = [adapter(model, turn) for turn in turns]
+    kinds = ["lora_32" if kind == "lora_128" else "lora_128"] * bool(swapped) + [kind] * (kind in KINDS)
+    states = [adapter(model, each) for each in kinds]
     if kind != "bf16":
         qtensor.quantize_(model)
     if compiled:
-        model.compile_repeated_blocks(fullgraph=True, backend=compiled)
+        model.compile_repeated_blocks(fullgraph=True)
     for state in states:
         qtensor.load_lora_(model, state, name="style")
-    step()
-    busy = sum(kernel_milliseconds(step).values()) if device == "cuda" else float("nan")
-    return settled_milliseconds(step), busy, host_milliseconds(step)
+    return step, {"first_call_s": turns.first_call(step)[1]}
 
 
 def steps(args, device, sizes):
-    walls = {}
-    for case in "bf16", "int8", *args.cases:
-        walls[case], busy, host = step_row(case, None if args.eager else args.backend, device, sizes)
+    cases = "bf16", "int8", *args.cases
+    prepared = {("flux", case): partial(prepare, case, not args.eager, device, sizes) for case in cases}
+    results = turns.compete(prepared, args)
+    bf16, int8 = (results["flux", case]["wall_ms"] for case in cases[:2])
+    for (_, case), figures in results.items():
+        wall = figures["wall_ms"]
         print(
-            f"{case:<20} wall {walls[case]:6.2f} ms  busy {busy:6.2f} ms  host {host:5.2f} ms  "
-            f"{walls['bf16'] / walls[case]:.2f}x bf16's speed"
-            + (f"  {walls[case] / walls['int8'] - 1:+.0%} over no adapter" if "int8" in walls else "")
+            f"{case:<20}",
+            turns.describe(figures),
+            f" {bf16 / wall:.2f}x bf16  {wall / int8 - 1:+.0%} on int8",
         )
 
 
@@ -116,9 +116,9 @@ def main():
     swapped = [f"{kind}:swapped" for kind in ("lora_32", "dora_32", "lokr_16")]
     parser.add_argument("--cases", nargs="+", default=[*KINDS, *swapped])
     parser.add_argument("--eager", action="store_true")
-    parser.add_argument("--backend", default="inductor")
     parser.add_argument("--heads", type=int, default=24, help="of 128 channels each")
     parser.add_argument("--tokens", type=int, default=4096)
+    turns.add_arguments(parser)
     args = parser.parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     print(torch.cuda.get_device_name() if device == "cuda" else "CPU", "torch", torch.__version__)

@@ -1,29 +1,29 @@
 """A sampler step of ComfyUI's own FLUX and Wan: `python -m benchmarks.comfyui path/to/ComfyUI`.
 
 The models have their real width, a few blocks and random weights. Each contender loads the same file in a
-process of its own, twice, in opposite orders. The time is the median step of its better turn.
+process of its own: see `turns.py`. A turn's time is the median step of its second half.
 """
 
 import argparse
-import json
 import statistics
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from itertools import pairwise
-from multiprocessing import get_context
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
 
+from benchmarks import turns
 from benchmarks.timing import synchronize
 from qtensor.checkpoint import convert
 
 # "stock" is ComfyUI's own INT8, and "backend" the same loader with qtensor's nodes merely installed.
 CONTENDERS = ("float", "stock", "backend", "qtensor", "qtensor_fast")
 LATENTS = {"flux": (1, 16, 128, 128), "wan": (1, 16, 21, 60, 104)}  # 1024 × 1024; 480p and 81 frames
+STEPS = {"flux": 100, "wan": 12}  # of a turn: one to two seconds
 
 
 def import_comfy(checkout, cpu=False):
@@ -79,9 +79,9 @@ def write_files(checkout, name, tiny, folder):
         model = comfy.ldm.wan.model.WanModel(
             dim=128 * heads, num_heads=heads, ffn_dim=ffn, num_layers=2, **options
         )
-    save_file(
-        {key: w.bfloat16() for key, w in randomized(model).items()}, folder / f"{name}_float.safetensors"
-    )
+    with comfy.model_management.get_torch_device():
+        state = {key: w.bfloat16() for key, w in randomized(model).items()}
+    save_file(state, folder / f"{name}_float.safetensors")
     convert(folder / f"{name}_float.safetensors", folder / f"{name}.safetensors")
 
 
@@ -97,46 +97,44 @@ def load(comfy, name, contender, folder):
 
 
 @torch.inference_mode()
-def measure(checkout, name, contender, compiled, tiny, folder):
-    """Milliseconds for a step, and the sample."""
+def prepare(checkout, name, contender, compiled, tiny, folder):
+    """A function that samples, given a callback for each step, and the outcome of four steps."""
     comfy = import_comfy(checkout)
     from comfy_extras.nodes_torch_compile import TorchCompileModel
 
     model = load(comfy, name, contender, folder)
     model = TorchCompileModel.execute(model, "inductor")[0] if compiled else model
-    latent, times = (
-        [min(size, 4) if tiny and axis > 1 else size for axis, size in enumerate(LATENTS[name])],
-        [],
-    )
+    latent = [min(size, 4) if tiny and axis > 1 else size for axis, size in enumerate(LATENTS[name])]
+    run = torch.inference_mode(partial(sample, comfy, model, latent, (1, 8 if tiny else 512, 4096)))
+    output, seconds = turns.first_call(partial(run, 4))
+    return partial(run, 4 if tiny else STEPS[name]), {"first_call_s": seconds, "sample": output.numpy()}
+
+
+def median_step(run):
+    times = []
 
     def tick(*_):
         synchronize()
         times.append(time.perf_counter())
 
-    steps = 4 if tiny else {"flux": 120, "wan": 20}[name]
-    out = sample(comfy, model, latent, (1, 8 if tiny else 512, 4096), steps, tick)
-    return statistics.median(b - a for a, b in pairwise(times[steps // 2 :])) * 1e3, out.float().numpy()
+    run(tick)
+    return statistics.median(b - a for a, b in pairwise(times[len(times) // 2 :])) * 1e3
 
 
-def in_a_process(function, *args):
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(function, *args).result()
-
-
-def run(args, name, folder):
-    in_a_process(write_files, args.checkout, name, args.tiny, folder)
-    cases = [(each, False) for each in args.eager] + [(each, True) for each in args.compiled]
-    times, samples = {case: [] for case in cases}, {}
-    for case in [*cases, *reversed(cases)][: len(cases) * args.turns]:
-        milliseconds, out = in_a_process(measure, args.checkout, name, *case, args.tiny, folder)
-        times[case].append(milliseconds)
-        samples[case] = torch.from_numpy(out)
-    for case in cases:
-        stock, first = min(times.get(("stock", case[1]), [float("nan")])), samples[cases[0]]
-        row = {"model": name, "contender": case[0], "compiled": case[1], "wall_ms": min(times[case])}
-        row["over_stock"] = stock / row["wall_ms"]
-        row["error_from_first"] = ((samples[case] - first).norm() / first.norm()).item()
-        print(json.dumps(row), flush=True)
+def compare(args, name, folder):
+    with turns.new_process() as process:
+        process.submit(write_files, args.checkout, name, args.tiny, folder).result()
+    cases = [(name, each, False) for each in args.eager] + [(name, each, True) for each in args.compiled]
+    prepared = {case: partial(prepare, args.checkout, *case, args.tiny, folder) for case in cases}
+    results = turns.compete(prepared, args, median_step)
+    first = torch.from_numpy(next(iter(results.values()))["sample"])
+    for (_, contender, compiled), figures in results.items():
+        figures["error"] = ((torch.from_numpy(figures["sample"]) - first).norm() / first.norm()).item()
+        stock = results.get((name, "stock", compiled))
+        gain = f" {stock['wall_ms'] / figures['wall_ms']:.2f}x stock" if stock else ""
+        print(
+            f"{name:<6}{contender:<14}{'compiled' if compiled else 'eager':<9}", turns.describe(figures), gain
+        )
 
 
 def main():
@@ -145,13 +143,13 @@ def main():
     parser.add_argument("--models", nargs="+", default=list(LATENTS), choices=LATENTS)
     parser.add_argument("--eager", nargs="*", default=CONTENDERS, choices=CONTENDERS)
     parser.add_argument("--compiled", nargs="*", default=CONTENDERS, choices=CONTENDERS)
-    parser.add_argument("--turns", type=int, default=2, choices=(1, 2))
     parser.add_argument("--tiny", action="store_true", help="narrow models and few tokens, to try the script")
+    turns.add_arguments(parser)
     args = parser.parse_args()
     print(torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU", "torch", torch.__version__)
     with tempfile.TemporaryDirectory() as folder:
         for name in args.models:
-            run(args, name, Path(folder))
+            compare(args, name, Path(folder))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from math import ceil
 
 import torch
 
@@ -18,6 +19,13 @@ def wall_seconds(run, calls):
         run()
     synchronize()
     return (time.perf_counter() - start) / calls
+
+
+def settled_milliseconds(step):
+    """Half a second of steps, after a whole one untimed: the clock rate depends on the recent load."""
+    calls = ceil(0.5 / wall_seconds(step, 1))
+    calls = ceil(0.5 / wall_seconds(step, 2 * calls - 1))
+    return wall_seconds(step, calls) * 1e3
 
 
 def _captured(run):
