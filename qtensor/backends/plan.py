@@ -7,12 +7,16 @@ puts a call's real tensors in the owners' places. Building a plan touches no dat
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from copy import copy
 from functools import cache
+from math import gcd
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+from qtensor.compat.devices import allocator, switch_device
 
 Step = Callable[[list[Tensor], list[int]], None]  # takes a call's tensors and their addresses, by owner
 Outputs = list[tuple[Sequence[int], torch.dtype]]
@@ -83,6 +87,13 @@ class Call(NamedTuple):
         return step
 
 
+def compile_all(works: Iterable[Any], card: Card) -> None:
+    """Compile, side by side, the works that are GPU kernels."""
+    if card.device.type == "cuda":
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda work: isinstance(work, Call) or work.compile(card.device), works))
+
+
 def substitute(nest: Any, kind: type, change: Callable[[Any], Any]) -> Any:
     """A nest of tuples and lists, with `change(item)` for each item of that `kind`."""
     if isinstance(nest, kind):
@@ -98,7 +109,8 @@ class Plan:
     def __init__(self, card: Card, kept: bool = True) -> None:
         self.card, self.kept = card, kept
         self.steps: list[Step] = []
-        self._results: list[tuple[torch.Size, tuple[int, ...], torch.dtype]] = []
+        self._empty, self._gpu = allocator(card.device), card.device.index if card.arch else None
+        self._results: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]] = []
         self._origins: dict[torch.UntypedStorage, tuple[int, int]] = {}
         self._owners = self._scratch_kept = self._scratch_used = self.scratch_size = 0
 
@@ -113,7 +125,7 @@ class Plan:
     def result(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         result = self._memory(shape, dtype, self._owners, 0)
         self._owners += 1
-        self._results.append((result.shape, result.stride(), dtype))
+        self._results.append((tuple(shape), result.stride(), dtype))
         return result
 
     def scratch(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -159,17 +171,17 @@ class Plan:
 
     def run(self, tensors: list[Tensor], addresses: list[int]) -> list[Tensor]:
         """Allocate and launch, and return the results. Both lists are extended."""
-        device, results = self.card.device, []
-        for shape, strides, dtype in self._results:
-            results.append(result := torch.empty_strided(shape, strides, dtype=dtype, device=device))
-            addresses.append(result.data_ptr())
-        tensors += results
-        if size := self.scratch_size:
-            tensors.append(scratch := torch.empty_strided((size,), (1,), dtype=torch.uint8, device=device))
-            addresses.append(scratch.data_ptr())
-        for step in self.steps:
-            step(tensors, addresses)
-        return results
+        previous = switch_device(self._gpu)
+        try:
+            tensors += (results := [self._empty(*result) for result in self._results])
+            if self.scratch_size:
+                tensors.append(self._empty((self.scratch_size,), (1,), torch.uint8))
+            addresses += map(Tensor.data_ptr, tensors[len(addresses) :])
+            for step in self.steps:
+                step(tensors, addresses)
+            return results
+        finally:
+            switch_device(previous)
 
 
 def forget() -> None:
@@ -178,16 +190,19 @@ def forget() -> None:
     _plans = {}
 
 
-def planned(outputs: Callable[..., Outputs], build: Callable[..., None]) -> Callable[..., list[Tensor]]:
-    """The function that runs an op. Its arguments are tensors, lists of optional tensors and plain values.
+class Planned:
+    """Runs an op. Its arguments are tensors, lists of optional tensors and plain values.
 
     Once for each signature, `outputs(*args)` checks the arguments and describes the results, and
     `build(plan, results, *args)` adds the work, on placeholders.
     """
 
-    def run(*args: Any) -> list[Tensor]:
-        key: list[Any] = [build]
-        tensors, addresses = [], []
+    def __init__(self, outputs: Callable[..., Outputs], build: Callable[..., None]) -> None:
+        self.outputs, self.build = outputs, build
+
+    def __call__(self, *args: Any) -> list[Tensor]:
+        key: list[Any] = []
+        tensors = []
         for arg in args:
             if type(arg) in _VALUES:
                 key.append(arg)
@@ -195,23 +210,33 @@ def planned(outputs: Callable[..., Outputs], build: Callable[..., None]) -> Call
             for tensor in arg if type(arg) is list else (arg,):
                 if tensor is None:
                     key.append(None)
-                elif (
-                    tensor.is_neg()
-                ):  # the dispatcher leaves the negative bit on in lists of optional tensors
-                    return run(*substitute(args, Tensor, Tensor.resolve_neg))
                 else:
                     tensors.append(tensor)
-                    addresses.append(address := tensor.data_ptr())
-                    key += tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), address & 15
+                    key += tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device()
             key.append(...)  # ends a list
-        plans, signature = _plans, tuple(key)
+        return self._run(tuple(key), tensors, args)
+
+    def known(self, digest: str, *args: Any) -> list[Tensor]:
+        """For compiled code, which has a `digest` of all of the signature but the alignment."""
+        tensors = []
+        for arg in args:
+            if type(arg) is list:
+                tensors += [tensor for tensor in arg if tensor is not None]
+            elif type(arg) not in _VALUES:
+                tensors.append(arg)
+        return self._run(digest, tensors, args)
+
+    def _run(self, key: Any, tensors: list[Tensor], args: tuple[Any, ...]) -> list[Tensor]:
+        if any(map(Tensor.is_neg, tensors)):  # the dispatcher leaves that bit on in lists of optional tensors
+            return self(*substitute(args, Tensor, Tensor.resolve_neg))
+        addresses = [*map(Tensor.data_ptr, tensors)]
+        alignment = gcd(16, *addresses) == 16 or tuple(address & 15 for address in addresses)
+        plans, signature = _plans, (self, key, alignment)
         if (plan := plans.get(signature)) is None:
-            described, plan = outputs(*args), Plan(card_of(tensors[0].device))
+            described, plan = self.outputs(*args), Plan(card_of(tensors[0].device))
             placeholders = substitute(args, Tensor, plan.argument)
-            build(plan, [plan.result(*output) for output in described], *placeholders)
+            self.build(plan, [plan.result(*output) for output in described], *placeholders)
             if len(plans) >= _MAX_PLANS:
                 plans.clear()
             plans[signature] = plan
         return plan.run(tensors, addresses)
-
-    return run

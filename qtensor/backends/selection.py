@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from qtensor.backends.operands import BackendError
-from qtensor.backends.plan import Card, Plan, card_of, forget, substitute
+from qtensor.backends.plan import Card, Plan, card_of, compile_all, forget, substitute
 
 # For each op, the modules of its kernels, in order of preference. A module has `works(plan, *operands)`,
 # which returns its launches, or None for operands that it does not take. Its package may list the only
@@ -119,8 +119,11 @@ def _passes_check(op: str, kernel: str, card: Card) -> bool:
             forget()  # the check reads results, so it waits for a call outside the CUDA graph
             return True
         with BackendError.wrapping():
-            for operands, read, expected in _module(KERNELS[op][-1]).known_answers(card.device):
-                _run_once(kernel, card, operands)
+            answers = list(_module(KERNELS[op][-1]).known_answers(card.device))
+            trials = [_Trial(kernel, card, operands) for operands, _, _ in answers]
+            compile_all((work for trial in trials for work in trial.works), card)
+            for trial, (_, read, expected) in zip(trials, answers, strict=True):
+                trial.run()
                 got = read().float().cpu()
                 wrong = ~torch.isclose(got, expected, rtol=0.02, atol=0.01 * expected.std().item())
                 if wrong.any():
@@ -130,11 +133,17 @@ def _passes_check(op: str, kernel: str, card: Card) -> bool:
         return True
 
 
-def _run_once(kernel: str, card: Card, operands: tuple[Any, ...]) -> None:
-    plan, tensors = Plan(card, kept=False), list[Tensor]()
-    substitute(operands, Tensor, tensors.append)
-    plan.add(_module(kernel).works(plan, *substitute(operands, Tensor, plan.argument)))
-    plan.run(tensors, [tensor.data_ptr() for tensor in tensors])
+class _Trial:
+    """A kernel's work on some real operands."""
+
+    def __init__(self, kernel: str, card: Card, operands: tuple[Any, ...]) -> None:
+        self.plan, self.tensors = Plan(card, kept=False), list[Tensor]()
+        substitute(operands, Tensor, self.tensors.append)
+        self.works = _module(kernel).works(self.plan, *substitute(operands, Tensor, self.plan.argument))
+
+    def run(self) -> None:
+        self.plan.add(self.works)
+        self.plan.run(self.tensors, [tensor.data_ptr() for tensor in self.tensors])
 
 
 def _unavailable(card: Card) -> dict[str, str]:

@@ -34,6 +34,12 @@ def call_under_mode(func: Any, args: Any, kwargs: Any) -> Any:
     return (torch.unflatten if func is Tensor.unflatten else func)(*args, **(kwargs or {}))
 
 
+def call_unseen(function: Any, *args: Any) -> Any:
+    """Hide a call from any `TorchFunctionMode`, which would make each read of a shape or address slow."""
+    with torch._C.DisableTorchFunction():
+        return function(*args)
+
+
 def untraced() -> Any:
     """A context in which tensors are real, even while a compiler traces."""
     return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
-from torch._inductor import config, custom_graph_pass
+from torch._inductor import config, custom_graph_pass, inductor_prims
 from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.decomposition import select_decomp_table
@@ -13,7 +14,10 @@ from torch._inductor.pattern_matcher import fwd_only
 from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_leaves
+from xxhash import xxh3_128_hexdigest
 
+_CONSTANTS = type(None), int, float, str, torch.dtype, torch.device, sympy.Integer
 # A pass of this class is also given `is_inference`. Torch 2.11 has no such class.
 _InferenceAware: Any = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", type("Absent", (), {}))
 
@@ -57,6 +61,14 @@ def insert_formula(before: fx.Node, function: Callable[..., Any], *inputs: Any) 
         )
 
 
+def compute_once(vector: fx.Node) -> None:
+    """Keep Inductor from inlining a vector's formula into the kernels that read it."""
+    with vector.graph.inserting_after(vector):
+        stored = vector.graph.call_function(inductor_prims.force_stride_order, (vector, (1,)))
+    stored.meta["val"] = vector.meta["val"]
+    vector.replace_all_uses_with(stored, lambda user: user is not stored)
+
+
 def set_pass(run: Callable[[fx.Graph], None] | None, version: int) -> None:
     """Make `run` the last pass before Inductor's own, in this thread, or with `None` take it out."""
     current = config.post_grad_custom_pre_pass
@@ -72,10 +84,24 @@ def set_pass(run: Callable[[fx.Graph], None] | None, version: int) -> None:
 
 
 def call_directly(op: Any) -> None:
-    """Make generated code call `op.direct` and skip the dispatcher, which takes 5 µs of a layer's 12."""
+    """Make generated code call `op.direct` and skip the dispatcher, which takes 5 µs of a layer's 12.
+
+    Where no shape is dynamic, a planned op is also told its signature, which it would take as long to read.
+    """
 
     def write_call(node: Any, writeline: Any) -> None:
-        node.python_kernel_name += ".direct"
+        digest = hasattr(op, "known") and _digest(node)
+        node.python_kernel_name += f".known({digest!r})" if digest else ".direct"
         V.graph.wrapper_code.generate_fallback_kernel(node)
 
     CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{op}"] = CustomCodegen(python=write_call)
+
+
+def _digest(node: Any) -> str | None:
+    """Of a call's plain values, and its tensors' shapes, strides, dtypes and devices, if all are constant."""
+    if not all(x.has_tensor_output() for x in node.inputs):
+        return None
+    inputs = [([*x.get_size()], [*x.get_stride()], x.get_dtype(), x.get_device()) for x in node.inputs]
+    signature = node.unflatten_args(inputs, node.constant_args)
+    constant = all(isinstance(leaf, _CONSTANTS) for leaf in tree_leaves(signature))
+    return xxh3_128_hexdigest(repr(signature).encode()) if constant else None

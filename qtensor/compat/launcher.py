@@ -31,12 +31,7 @@ class DirectLaunch:
             self.launch = inspect.getclosurevars(self.launch).nonlocals["launcher"]
 
     def __call__(self, tensors: Any, addresses: list[int]) -> None:
-        previous = torch.cuda._exchange_device(self.device)
-        try:
-            self.launch(*_c_arguments(self, self.stream(self.device), self.pick(addresses)))
-        finally:
-            if previous != self.device:
-                torch.cuda._maybe_exchange_device(previous)
+        self.launch(*_c_arguments(self, self.stream(self.device), self.pick(addresses)))
 
 
 @lru_cache(maxsize=2**14)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qtensor.backends.plan import Call, Outputs, Plan, planned
+from qtensor.backends.plan import Call, Outputs, Plan, Planned
 from qtensor.backends.reference.attention import Attention
 from qtensor.backends.selection import schedule
 from qtensor.ops import attention_choice as choice
@@ -100,7 +100,7 @@ def _build(plan: Plan, outs: list[Tensor], *args: Any) -> None:
         schedule(plan, "attention", Attention(*args), outs[0])
 
 
-_quantized = planned(outputs, _build)
+_quantized = Planned(outputs, _build)
 
 
 def _run(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, mode: str) -> Tensor:

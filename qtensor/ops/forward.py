@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from qtensor.backends.operands import Codes, Epilogue, Prologue
-from qtensor.backends.plan import Call, Outputs, Plan, planned, substitute
+from qtensor.backends.plan import Call, Outputs, Plan, Planned, substitute
 from qtensor.backends.reference import floats
 from qtensor.backends.scratch import row_chunks, scratch_limit, take
 from qtensor.backends.selection import backend_of, schedule
@@ -182,7 +182,7 @@ def _build_into(plan: Plan, _: list[Tensor], out: Tensor, in_place: bool, *args:
     _build_linear(plan, [out], *source, *(rest._replace(residual=out) if in_place else rest))
 
 
-_linear_into = planned(_into_outputs, _build_into)
+_linear_into = Planned(_into_outputs, _build_into)
 
 
 def _linear_out(out: Tensor, *args: Any) -> None:

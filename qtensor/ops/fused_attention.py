@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qtensor.backends.plan import Call, Outputs, Plan, planned
+from qtensor.backends.plan import Call, Outputs, Plan, Planned
 from qtensor.backends.reference.attention import Attention
 from qtensor.backends.reference.rotary import Heads, Segment
 from qtensor.backends.selection import schedule
@@ -51,7 +51,7 @@ def _build(plan: Plan, outs: list[Tensor], *args: Any) -> None:
         schedule(plan, "fused_attention", Attention(_input(q), _input(k), _input(v), *rest), outs[0])
 
 
-_quantized = planned(_outputs, _build)
+_quantized = Planned(_outputs, _build)
 
 
 def _shape(tensors: list[Any]) -> tuple[int, ...]:

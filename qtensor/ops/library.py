@@ -1,13 +1,14 @@
 """Registration of the custom ops, through `Library`: `custom_op` costs twice as much for each call."""
 
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from qtensor.backends.plan import Outputs, planned
-from qtensor.compat.dispatcher import is_fake
+from qtensor.backends.plan import Outputs, Planned
+from qtensor.compat.dispatcher import call_unseen, is_fake
 
 LIBRARY = torch.library.Library("qtensor", "DEF")
 OPS: list[Any] = []
@@ -33,15 +34,17 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], *tags
     LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"qtensor::{name}", traced, lib=LIBRARY)
     op = getattr(torch.ops.qtensor, name).default
-    op.direct = run  # what compiled graphs call: they hold plain tensors, and need no dispatcher
+    op.direct = partial(call_unseen, run)  # for compiled graphs: their plain tensors need no dispatcher
     OPS.append(op)
     return op
 
 
 def define_planned(schema: str, outputs: Callable[..., Outputs], build: Callable[..., None]) -> Any:
-    """`define` for an op that returns `Tensor[]` and runs as a plan. `planned` describes the arguments."""
+    """`define` for an op that returns `Tensor[]` and runs as a plan. `Planned` describes the arguments."""
 
     def fake(*args: Any) -> list[Tensor]:
         return [_first_tensor(args).new_empty(shape, dtype=dtype) for shape, dtype in outputs(*args)]
 
-    return define(schema, planned(outputs, build), fake)
+    op = define(schema, run := Planned(outputs, build), fake)
+    op.known = cache(lambda digest: partial(call_unseen, run.known, digest))  # `direct`, for one signature
+    return op

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from qtensor.backends import plan as plans
-from qtensor.backends.plan import Call, planned
+from qtensor.backends.plan import Call, Planned
 from qtensor.backends.scratch import row_chunks
 
 
@@ -33,7 +33,7 @@ def second_of():
         a, b = (plan.scratch(x.shape, x.dtype) for _ in range(2))
         plan.add([Copy(x, a), Copy(a, b), Call(torch.Tensor.zero_, (a,)), Copy(b, outs[0])])
 
-    op = planned(lambda tensors, label: [(tensors[1].shape[1:], tensors[1].dtype)], build)
+    op = Planned(lambda tensors, label: [(tensors[1].shape[1:], tensors[1].dtype)], build)
     op.planned = []
     return op
 
@@ -78,7 +78,7 @@ def test_the_negative_bit_is_resolved(second_of):
 
 def test_a_plan_whose_settings_changed_while_it_was_built_is_not_kept():
     built = []
-    op = planned(lambda x: [], lambda plan, outs, x: built.append(plans.forget()))
+    op = Planned(lambda x: [], lambda plan, outs, x: built.append(plans.forget()))
     op(torch.ones(1)), op(torch.ones(1))
     assert len(built) == 2
 

@@ -160,8 +160,28 @@ def test_generated_code_skips_the_dispatcher(graphs):
         return F.linear(x, weight), weight.linear_input_act(2 * x, out=out), weight.dequantize()
 
     got, (code,) = run_and_get_code(torch.compile(run, fullgraph=True), x, out)
-    assert "torch.ops.qtensor.linear.default.direct(" in code
+    assert "torch.ops.qtensor.linear.default.known(" in code and ".default.direct(" in code
     assert all(map(torch.equal, got, run(x, out.clone())))
+
+
+@torch.no_grad()
+def test_generated_code_tells_signatures_apart(device):
+    weight = QuantizedTensor.from_float(torch.randn(64, 64, device=device))
+
+    def run(x, bias):
+        y = F.linear(x, weight, bias)
+        return y, F.linear(y.t(), weight, bias), F.linear(y[1:], weight, bias), F.linear(y.relu(), weight)
+
+    for dtype in torch.bfloat16, torch.float16:
+        torch.compiler.reset()
+        compiled, weight = torch.compile(run, fullgraph=True), weight.to(dtype)
+        memory = torch.randn(64 * 64 + 1, device=device, dtype=dtype)
+        for x in memory[:-1].view(64, 64), memory[1:].view(64, 64):  # the second is not aligned
+            args = x, torch.randn(64, device=device, dtype=dtype)
+            torch.testing.assert_close(compiled(*args), run(*args))
+    compiled = torch.compile(lambda x: F.linear(x, weight), fullgraph=True, dynamic=True)
+    for x in memory[:320].view(5, 64).clone(), memory[:576].view(9, 64).clone():
+        assert torch.equal(compiled(x), F.linear(x, weight))
 
 
 @torch.no_grad()

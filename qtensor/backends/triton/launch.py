@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from qtensor.backends.operands import BackendError, Codes
-from qtensor.backends.plan import Plan, Slot, Step, substitute
+from qtensor.backends.plan import Plan, Slot, Step, compile_all, substitute
 
 _precompiled: set[Any] = set()
 
@@ -51,8 +50,7 @@ class Launch(NamedTuple):
 
         def step(tensors: list[Tensor], addresses: list[int]) -> None:
             args = _substitute(slots, Slot, lambda slot: slot.tensor(tensors))
-            with torch.cuda.device(device if device.type == "cuda" else -1):
-                self.kernel[(self.programs,)](*args, **self.options)
+            self.kernel[(self.programs,)](*args, **self.options)
 
         return step
 
@@ -81,8 +79,7 @@ def precompile(plan: Plan, operands: tuple[Any, ...], launches: Callable[[], lis
     device = plan.card.device
     key = plan.card, substitute(operands, Tensor, _specialization)
     if plan.kept and device.type == "cuda" and key not in _precompiled:
-        with ThreadPoolExecutor() as pool:
-            list(pool.map(lambda launch: launch.compile(device), launches()))
+        compile_all(launches(), plan.card)
         _precompiled.add(key)
 
 
