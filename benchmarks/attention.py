@@ -66,39 +66,40 @@ def any_shape():
     race(24, 2304, D=64)
 
 
-FORMS = {  # heads, the runs of tokens, the norm, the rotation, and the heads that have tables of their own
-    "FLUX.1": (24, [512, 4096], "per_head", "pairs", 1),
-    "Qwen-Image": (24, [512, 6889], "per_head", "complex", 1),
-    "Wan": (40, [32760], "across_heads", "compact_pairs", 1),
-    "LTX-2": (32, [6144], "across_heads", "compact_halves", 32),
-    "ComfyUI's FLUX.1": (24, [512, 4096], "per_head", "matrix", 1),
+FORMS = {  # the runs of tokens, and the rotation
+    "FLUX.1": ([512, 4096], "pairs"),
+    "Qwen-Image": ([512, 6889], "complex"),
+    "ComfyUI's FLUX.1": ([512, 4096], "matrix"),
 }
 
 
 def fused():
-    """The norm, rotary embedding and `cat` in attention's quantizers, against kernels of their own."""
+    """Making q and joining v in attention's quantizers, against kernels of their own."""
     for name, form in FORMS.items():
         times = device_microseconds(_ways(*form), 0.05)
         print(f"  {name:<18}", *(f"{way} {time:7.0f}" for way, time in times.items()), sep="   ")
 
 
-def _ways(H, lengths, norm, rotation, table_heads):
+def _ways(lengths, rotation, H=24):
     T = sum(lengths)
-    tables = [w and torch.randn(1, T, table_heads, 64 * w, device=DEVICE) / 2 for w in ROTATIONS[rotation]]
+    tables = [w and torch.randn(1, T, 1, 64 * w, device=DEVICE) / 2 for w in ROTATIONS[rotation]]
     plain = inputs(H, T, T, 128)
     q, k, v = (list(x.transpose(1, 2).split(lengths, 1)) for x in plain)
-    weight = torch.ones_like(q[0][0, 0] if norm == "across_heads" else q[0][0, 0, 0])
-    q, k = (([t for x in runs for t in (x, weight, *tables)], norm, 1e-6, rotation) for runs in (q, k))
+    weight = torch.ones_like(q[0][0, 0, 0])
+    q, k = (([t for x in runs for t in (x, weight, *tables)], "per_head", 1e-6, rotation) for runs in (q, k))
+
+    def fused():
+        keys = ops.rotary(*k, False)[0].transpose(1, 2)
+        return ops.fused_attention_op(*q, keys, v, None, 128**-0.5, "fast")
 
     def apart():
         made = [ops.rotary(*heads, False)[0] for heads in (q, k)] + [torch.cat(v, 1) if v[1:] else v[0]]
         return qtensor.attention(*(x.transpose(1, 2) for x in made))
 
     return {
-        "fused": partial(ops.fused_attention_op, *q, *k, v, None, 128**-0.5, "fast"),
+        "fused": fused,
         "apart": apart,
         "attention alone": partial(qtensor.attention, *plain),
-        "q's own kernel": partial(ops.rotary, *q, False),
     }
 
 
@@ -108,7 +109,7 @@ def other_shapes():
         race(24, 4608, D=D)
 
 
-def padded_queries(cases=((24, 4608, 400), (16, 34000, 1500))):
+def padded_queries(cases=((24, 4608, 400), (24, 7000, 400), (16, 34000, 1500))):
     """Chroma's and HunyuanVideo 1.5's masks. By the wall clock, since these calls wait for the GPU."""
     for H, L, padding in cases:
         keep = (torch.arange(L, device=DEVICE) >= padding).view(1, 1, 1, -1)

@@ -21,14 +21,6 @@ def unfused(model):
     qtensor.quantize_(model)
 
 
-def rotary_apart(model):
-    """8-bit attention, after kernels of their own for the norm and rotary embedding."""
-    from qtensor.fusion.rewrite import RULES, attention
-
-    RULES.remove(attention.apply)
-    qtensor.quantize_(model, attention="fast")
-
-
 def accurate(model):
     qtensor.quantize_(model, attention="accurate")
 
@@ -42,7 +34,7 @@ def kitchen_on_qtensor(model):
 
 FAST = {"qtensor_fast": partial(qtensor.quantize_, attention="fast")}
 CONTENDERS = {"bf16": id, "qtensor": qtensor.quantize_, **FAST, **peers.PEERS, **peers.WITH_ATTENTION}
-VARIANTS = {variant.__name__: variant for variant in (unfused, rotary_apart, accurate, kitchen_on_qtensor)}
+VARIANTS = {variant.__name__: variant for variant in (unfused, accurate, kitchen_on_qtensor)}
 VARIANTS |= {
     f"fast_{bits}_bits": partial(qtensor.quantize_, layout=qtensor.ConvRot(bits=bits), attention="fast")
     for bits in (4, 6)

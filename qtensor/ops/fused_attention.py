@@ -1,4 +1,4 @@
-"""8-bit attention that also makes q, k and v from their projections. Only the compiler pass calls this op."""
+"""8-bit attention that also makes q from its projections, and joins v. Only the fusion pass calls it."""
 
 from typing import Any
 
@@ -16,14 +16,16 @@ from qtensor.ops.rotary import as_heads, check_heads, expanded, heads_schema, ro
 
 
 def _split(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """q, k and v as `Heads`, then the mask, scale and mode. Values are only joined."""
-    return as_heads(*args[:4]), as_heads(*args[4:8]), Heads(tuple(map(Segment, args[8]))), *args[9:]
+    """`Attention`'s fields, with q and v as `Heads`."""
+    return as_heads(*args[:4]), args[4], Heads(tuple(map(Segment, args[5]))), *args[6:]
 
 
 def _outputs(*args: Any) -> Outputs:
     call = _split(args)
-    for heads in call[:3]:
+    for heads in call[0], call[2]:
         check_heads(heads)
+    if call[0].norm == "across_heads":
+        raise ValueError("a norm across heads is for the rotary op")
     return attention.outputs(*call)
 
 
@@ -34,13 +36,10 @@ def _input(heads: Heads) -> Tensor | Heads:
 
 
 def _in_steps(*args: Any) -> Tensor:
-    """The same result, with q, k and v in memory."""
-    made = [
-        (heads[0][0] if as_heads(*heads).is_plain() else rotary.direct(*heads, False)[0]).transpose(1, 2)
-        for heads in (args[:4], args[4:8])
-    ]
-    v = torch.cat(args[8], 1) if len(args[8]) > 1 else args[8][0]
-    return attention.op.direct(*made, v.transpose(1, 2), *args[9:])
+    """The same result, with q and v in memory."""
+    q = args[0][0] if as_heads(*args[:4]).is_plain() else rotary.direct(*args[:4], False)[0]
+    v = torch.cat(args[5], 1) if len(args[5]) > 1 else args[5][0]
+    return attention.op.direct(q.transpose(1, 2), args[4], v.transpose(1, 2), *args[6:])
 
 
 def _build(plan: Plan, outs: list[Tensor], *args: Any) -> None:
@@ -48,35 +47,25 @@ def _build(plan: Plan, outs: list[Tensor], *args: Any) -> None:
         plan.add([Call(lambda out, *rest: out.copy_(_in_steps(*rest)), (outs[0], *args))])
     else:
         q, k, v, *rest = _split(args)
-        schedule(plan, "fused_attention", Attention(_input(q), _input(k), _input(v), *rest), outs[0])
+        schedule(plan, "fused_attention", Attention(_input(q), k, _input(v), *rest), outs[0])
 
 
 _quantized = Planned(_outputs, _build)
 
 
-def _shape(tensors: list[Any]) -> tuple[int, ...]:
-    """`Heads.shape`, without building the `Heads` for every call."""
-    B, _, H, D = tensors[0].shape
-    return B, H, sum(x.shape[1] for x in tensors[::4]), D
-
-
 def _run(*args: Any) -> Tensor:
-    q, k, masked, mode, device = (
-        _shape(args[0]),
-        _shape(args[4]),
-        args[9] is not None,
-        args[11],
-        args[8][0].device,
-    )
-    if no_gain(q, k, masked, mode, device):
+    tensors, _, _, _, k, _, mask, _, mode = args
+    B, _, H, D = tensors[0].shape
+    call = (B, H, sum(x.shape[1] for x in tensors[::4]), D), k.shape, mask is not None
+    if no_gain(*call, mode, k.device):
         return _in_steps(*args)
     out = _quantized(*args)[0]
-    report(mode, None, q, k, masked, device)
+    report(mode, None, *call, k.device)
     return out
 
 
 op = define(
-    f"fused_attention({heads_schema('q')}, {heads_schema('k')}, Tensor[] v, Tensor? mask, float scale, "
+    f"fused_attention({heads_schema('q')}, Tensor k, Tensor[] v, Tensor? mask, float scale, "
     "str mode) -> Tensor",
     _run,
     lambda *args: args[0][0].new_empty(_outputs(*args)[0][0]),

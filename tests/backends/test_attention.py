@@ -193,7 +193,7 @@ def test_groups_of_heads_change_no_bit(mode):
         assert torch.equal(qtensor.attention(q, k, v, keep, enable_gqa=True, mode=mode), whole)
 
 
-FUSED = [("per_head", "pairs", [37, 100]), ("across_heads", "compact_halves", [50])]
+FUSED = [("per_head", "pairs", [37, 100]), ("none", "compact_halves", [50])]
 FUSED += [("per_head", rotation, [700, 1, 1300]) for rotation in ROTATIONS if DEVICE == "cuda"]
 
 
@@ -201,9 +201,9 @@ FUSED += [("per_head", rotation, [700, 1, 1300]) for rotation in ROTATIONS if DE
 def test_making_the_inputs_on_the_way_gives_what_making_them_first_does(backend, norm, rotation, lengths):
     """With grouped queries, a mask over NaN, several groups of heads, and a first run that is not turned."""
     B, T, D = 2, sum(lengths), 64 if INTERPRETED else 128
-    q, k, v = (x.transpose(1, 2) for x in inputs(T, T, D, B, H=4 - 2 * INTERPRETED, heads=2 - INTERPRETED))
+    q, k, v = (x.transpose(1, 2) for x in inputs(T, T, D, B, H=6, heads=2))
     keep = torch.rand(B, T, device=DEVICE) < 0.8
-    k[~keep] = torch.nan
+    k[~keep] = v[~keep] = torch.nan
     tables = [width and torch.randn(B, T, 1, width * D // 2, device=DEVICE) for width in ROTATIONS[rotation]]
 
     def heads(x):
@@ -211,11 +211,10 @@ def test_making_the_inputs_on_the_way_gives_what_making_them_first_does(backend,
         runs[0][2:] = tables if len(runs) == 1 else [None, None]
         return [tensor for run in runs for tensor in run], norm, 0.1, rotation
 
-    q, k, mask = heads(q), heads(k), keep[:, None].expand(B, v.shape[2], T)
-    made = [ops.rotary(*x, True)[0] for x in (q, k)]
-    expected = ops.attention_op(*made, v.transpose(1, 2), mask, 0.05, "fast")
+    q, k, mask = heads(q), k.transpose(1, 2), keep[:, None].expand(B, v.shape[2], T)
+    expected = ops.attention_op(ops.rotary(*q, True)[0], k, v.transpose(1, 2), mask, 0.05, "fast")
     with patch("qtensor.backends.scratch._limit", 8 * v[0, :, 0].nbytes):
-        got = ops.fused_attention_op(*q, *k, list(v.split(lengths, 1)), mask, 0.05, "fast")
+        got = ops.fused_attention_op(*q, k, list(v.split(lengths, 1)), mask, 0.05, "fast")
     assert error(got, expected) < 0.003
 
 

@@ -32,8 +32,7 @@ def graphs(monkeypatch):
         layers, turns = (graph.find_nodes(op="call_function", target=op) for op in (ops.linear, ops.rotary))
         graphs.append([*map(describe, layers), *(describe_heads(*node.args[:4]) for node in turns)])
         for node in graph.find_nodes(op="call_function", target=ops.fused_attention_op):
-            q, k = describe_heads(*node.args[:4]), describe_heads(*node.args[4:8])
-            graphs[-1].append(f"attention of {q}, {k}, {len(node.args[8])}")
+            graphs[-1].append(f"attention of {describe_heads(*node.args[:4])}, {len(node.args[5])}")
 
     torch.compiler.reset()
     monkeypatch.setattr(rewrite, "fuse", spy)

@@ -184,8 +184,7 @@ def test_new_lengths_compile_nothing_where_tables_give_the_number_of_heads(mode,
             args = [torch.randn(shape).half() for shape in shapes]
             args += [torch.randn(B, H, tokens, D // 2) for _ in "cs"]
             assert error(compiled(*args), run(*args)) < 0.01
-    style = "across_heads compact_halves 2"
-    assert graphs == [["none > 1"] * 2 + [f"attention of {style}, none pairs 1, 1" if mode else style]]
+    assert graphs == [["none > 1", "none > 1", "across_heads compact_halves 2"]]
 
 
 @pytest.mark.parametrize(

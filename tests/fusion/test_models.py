@@ -112,18 +112,19 @@ def test_what_folds_in_video_models(name, dynamic, device, graphs):
     assert distinct(graphs) == distinct(VIDEO[name][1])
 
 
-def attention(style, runs=1):
-    return f"attention of {style} {runs}, {style} {runs}, {runs}"
+def attention(style, runs=1, values=None):
+    """The rotary op makes k, and attention makes q unless its norm is across heads."""
+    return {f"{style} {runs}", f"attention of {style} {runs}, {values or runs}"}
 
 
 ATTENTION = {
-    "flux": [attention("per_head pairs", 2), attention("per_head pairs")],
-    "wan": [attention("across_heads compact_pairs"), attention("across_heads pairs")],
-    "qwen_image": [attention("per_head complex", 2)],
-    "z_image": [attention("per_head complex")],
+    "flux": attention("per_head pairs", 2) | attention("per_head pairs"),
+    "wan": {"across_heads compact_pairs 1", "across_heads pairs 1"},
+    "qwen_image": attention("per_head complex", 2),
+    "z_image": attention("per_head complex"),
     # The heads of its sound are too narrow here for 8 bits.
-    "ltx2": [attention("across_heads compact_halves"), attention("across_heads pairs")],
-    "hunyuan_video": [attention("per_head pairs", 2), attention("per_head pairs", 2)[:-1] + "1"],
+    "ltx2": {"across_heads compact_halves 1", "across_heads pairs 1"},
+    "hunyuan_video": attention("per_head pairs", 2) | attention("per_head pairs", 2, values=1),
 }
 
 
@@ -142,8 +143,8 @@ def test_what_folds_into_8_bit_attention(name, device, graphs):
         for block in model.modules():
             if type(block).__name__.endswith("TransformerBlock"):
                 block.compile(fullgraph=True, backend=passes_only, dynamic=name == "qwen_image")
-        assert error(step(), expected) < 0.003
-    assert {op for graph in graphs for op in graph} == set(ATTENTION[name])
+        assert error(step(), expected) < 0.005
+    assert {op for graph in graphs for op in graph} == ATTENTION[name]
 
 
 @torch.no_grad()

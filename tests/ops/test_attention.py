@@ -173,8 +173,8 @@ def test_the_fused_op_makes_its_inputs_for_sdpa_if_the_call_is_short_or_no_kerne
     if gain:
         monkeypatch.setattr(choice, "_no_gain", lambda *_: None)
     (q, k, v), tables = randn(2, 40, 4, 128), torch.randn(2, 1, 40, 1, 128)
-    queries, keys = ([q, None, *tables], "per_head", 0.1, "pairs"), ([k, *[None] * 3], "none", 0.0, "pairs")
-    args = *queries, *keys, list(v.split(25, 1)), None, 0.3, "fast"
+    queries = [q, None, *tables], "per_head", 0.1, "pairs"
+    args = *queries, k.transpose(1, 2), list(v.split(25, 1)), None, 0.3, "fast"
     made = ops.rotary(*queries, False)[0]
     expected = F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (made, k, v)), scale=0.3)
     assert torch.equal(ops.fused_attention_op(*args), expected.transpose(1, 2))

@@ -21,11 +21,11 @@ TOP_CODE = 126  # the e4m3 byte of a tile's largest weight, 448
 class Attention(NamedTuple):
     """q is (B, H, L, D), k and v are (B, H / group, S, D), and the mask is (B, H / group, S).
 
-    q, k and v are tensors, and for `fused_attention` may be `Heads`.
+    For `fused_attention`, q and v may be `Heads`.
     """
 
     q: Any
-    k: Any
+    k: Tensor
     v: Any
     mask: Tensor | None
     scale: float

@@ -1,4 +1,4 @@
-"""8-bit attention on q, k and v that may be `Heads`: those are made, and rounded to 16 bits, first."""
+"""8-bit attention on q and v that may be `Heads`: those are made, and rounded to 16 bits, first."""
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ def works(plan: Plan, call: Attention, out: Tensor) -> list[Call]:
 
 
 def _attention(call: Attention, rounding: Rounding, out: Tensor) -> None:
-    attention.attention(call._replace(q=_made(call.q), k=_made(call.k), v=_made(call.v)), rounding, out)
+    attention.attention(call._replace(q=_made(call.q), v=_made(call.v)), rounding, out)
 
 
 def _made(heads: Tensor | Heads) -> Tensor:
@@ -28,21 +28,15 @@ def _made(heads: Tensor | Heads) -> Tensor:
 
 
 def known_answers(device: torch.device) -> KnownAnswers:
-    """Attention's own, with q and k from inputs of another size that a quarter turn brings into place.
+    """Attention's own, with q from an input of another size that a quarter turn brings into place.
 
     Its direction differs by token and channel, so that a table which is read at the wrong place shows.
     """
     (call, out), read, expected = next(attention.known_answers(device))
-    q, k, v = (x.transpose(1, 2) for x in call[:3])
-    cos, sin = torch.zeros_like(v), v
-    back = -turn_pairs(k * sin, cos, cos + 1)
-    keys = Segment(back[:, :77] / 8, None, cos[:, :77], sin[:, :77]), Segment(k[:, 77:] / 8)
-    cos, sin = cos[:, :60, :, :64], sin[:, :60, :, :64]
-    back = torch.cat([q[..., 64:] * sin, -q[..., :64] * sin], -1)
-    queries = (Segment(back / 64, torch.full_like(k[0, 0], 3), cos, sin),)
-    made = {
-        "q": Heads(queries, "across_heads", 1e-9, "compact_halves"),
-        "k": Heads(keys, "per_head", 1e-9, "pairs"),
-        "v": Heads((Segment(v[:, :200]), Segment(v[:, 200:]))),
-    }
-    yield (call._replace(**made), out), read, expected
+    q, v = call.q.transpose(1, 2), call.v.transpose(1, 2)
+    cos, sin = torch.zeros_like(q[:, :37]), v[:, :37]
+    back = -turn_pairs(q[:, :37] * sin, cos, cos + 1)
+    weight = torch.full_like(q[0, 0], 3)
+    segments = Segment(back / 64, weight, cos, sin), Segment(q[:, 37:] / 64, weight)
+    values = Heads((Segment(v[:, :200]), Segment(v[:, 200:])))
+    yield (call._replace(q=Heads(segments, "per_head", 1e-9), v=values), out), read, expected

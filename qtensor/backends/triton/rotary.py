@@ -1,4 +1,4 @@
-"""The norm and rotary embedding of q or k: a helper that attention's quantizers share, and a kernel.
+"""The norm and rotary embedding of q or k: a helper that attention's quantizer of q shares, and a kernel.
 
 An operand is (pointer, *strides) for (batch, tokens, channels, heads). It has no stride of heads where they
 share it, and is then loaded once for all of them.
@@ -32,6 +32,15 @@ def _unzip(x: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def _load_compact(table: tl.tuple, at: tl.tuple, D: tl.constexpr) -> tl.tensor:
+    """An entry for each pair. Reading each run twice, as wide as a head, gives it to its channels' thread."""
+    RUN: tl.constexpr = min(4, D // 2)
+    twice = load_rows(table, at, tl.arange(0, D) // (2 * RUN) * RUN + tl.arange(0, D) % RUN)
+    once, _ = twice.reshape((twice.shape[0], D // (2 * RUN), 2, RUN)).permute((0, 1, 3, 2)).split()
+    return once.reshape((twice.shape[0], D // 2))
+
+
+@triton.jit
 def _turn(x: tl.tensor, cos: tl.tuple, sin: tl.tuple, at: tl.tuple, ROTATION: tl.constexpr) -> tl.tensor:
     """Tables are read in runs of columns, and are taken apart in registers."""
     D: tl.constexpr = x.shape[1]
@@ -54,7 +63,7 @@ def _turn(x: tl.tensor, cos: tl.tuple, sin: tl.tuple, at: tl.tuple, ROTATION: tl
             if ROTATION == "complex":
                 c, s = _unzip(load_rows(cos, at, cols))
             else:
-                c, s = load_rows(cos, at, tl.arange(0, D // 2)), load_rows(sin, at, tl.arange(0, D // 2))
+                c, s = _load_compact(cos, at, D), _load_compact(sin, at, D)
             return tl.interleave(real * c - imaginary * s, imaginary * c + real * s)
 
 
@@ -81,7 +90,7 @@ def make_heads(
 
 
 @triton.jit
-def load_token(x: tl.tuple, T: tl.tensor, H: tl.constexpr, D: tl.constexpr) -> tl.tuple:
+def _load_token(x: tl.tuple, T: tl.tensor, H: tl.constexpr, D: tl.constexpr) -> tl.tuple:
     """The program's token, in tiles of BLOCK_H heads: (the tiles, where each is, the mean square).
 
     The last head is repeated to fill the last tile.
@@ -110,7 +119,7 @@ def rotary_kernel(
     ROTATION: tl.constexpr,
 ) -> None:
     """A program takes one token. It stores last, so that the compiler merges its loads of shared operands."""
-    tiles, places, squares = load_token(segment[0], T, H, D)
+    tiles, places, squares = _load_token(segment[0], T, H, D)
     results = ()
     for i in tl.static_range(len(tiles)):
         results += (make_heads(tiles[i], segment, places[i], squares, eps, NORM, ROTATION),)
@@ -127,16 +136,18 @@ def operands(segment: Segment) -> tuple[Any, ...]:
     return tuple(t and (*t[:3], t[4], t[3])[: 5 if t[3] else 4] for t in tensors)
 
 
-def token_launch(kernel: Any, x: Tensor, /, **args: Any) -> Launch:
-    """For a kernel that calls `load_token`. A thread holds up to 48 values, as with FLUX's 24 heads."""
+def _launch(x: Tensor, **args: Any) -> Launch:
+    """A thread holds up to 48 values, as with FLUX's 24 heads."""
     B, T, H, D = x.shape
     warps = min(max(triton.next_power_of_2(triton.cdiv(H * D, 48 * 32)), 2), 8)
-    return Launch.named(kernel, B * T, {"num_warps": warps, "enable_fp_fusion": True}, T=T, H=H, D=D, **args)
+    return Launch.named(
+        rotary_kernel, B * T, {"num_warps": warps, "enable_fp_fusion": True}, T=T, H=H, D=D, **args
+    )
 
 
 def works(plan: Plan, heads: Heads, out: Tensor) -> list[Launch]:
     style = {"eps": float(heads.eps), "NORM": heads.norm, "ROTATION": heads.rotation}
     return [
-        token_launch(rotary_kernel, part.x, segment=operands(part), out=strided(out[:, tokens]), **style)
+        _launch(part.x, segment=operands(part), out=strided(out[:, tokens]), **style)
         for part, tokens in heads.places()
     ]

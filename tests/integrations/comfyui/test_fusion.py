@@ -187,20 +187,8 @@ def test_the_stock_compile_node_fuses(comfy, host, small, compiled, graphs, bf16
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        (
-            "Flux",
-            {
-                "attention of per_head matrix 2, per_head matrix 2, 2",
-                "attention of per_head matrix 1, per_head matrix 1, 1",
-            },
-        ),
-        (
-            "WAN21_T2V",
-            {
-                "attention of across_heads matrix 1, across_heads matrix 1, 1",
-                "attention of across_heads pairs 1, across_heads pairs 1, 1",
-            },
-        ),
+        ("Flux", {"per_head matrix 2": 2, "per_head matrix 1": 1}),
+        ("WAN21_T2V", {"across_heads matrix 1": None, "across_heads pairs 1": None}),
     ],
 )
 def test_compiled_attention_makes_its_own_operands(
@@ -209,7 +197,8 @@ def test_compiled_attention_makes_its_own_operands(
     model = host.run("QTensorAttention", model=host.load(one_block(name)))
     assert error(generate(comfy, compiled(model), name), generate(comfy, model, name)) < 0.03
     (graph,) = graphs
-    assert {node for node in graph if ">" not in node} == expected
+    queries = {f"attention of {heads}, {values}" for heads, values in expected.items() if values}
+    assert {node for node in graph if ">" not in node} == {*expected, *queries}
 
 
 def test_a_second_size_fuses_as_the_first(comfy, host, one_block, compiled, graphs):

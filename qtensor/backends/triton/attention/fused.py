@@ -1,4 +1,4 @@
-"""Attention whose quantizers make q, k and v. It is listed apart so that its failure costs only itself."""
+"""Attention whose quantizers make q and join v. It is listed apart so that its failure costs only itself."""
 
 from importlib import import_module
 

@@ -13,10 +13,9 @@ from qtensor.backends.plan import Card, Plan
 from qtensor.backends.reference.attention import Attention, Rounding, padded_width
 from qtensor.backends.reference.rotary import Heads
 from qtensor.backends.scratch import scratch_limit
-from qtensor.backends.triton.attention import prologue, quantizer, survey
+from qtensor.backends.triton.attention import quantizer, queries, survey
+from qtensor.backends.triton.attention.loading import runs
 from qtensor.backends.triton.launch import Launch, precompile, strided
-
-_ROWS = 64  # queries that are quantized at a time
 
 
 class Quantized(NamedTuple):
@@ -39,11 +38,11 @@ def _allocate(
     new: Callable[..., Tensor], call: Attention, count: int, rounding: Rounding, rows: int
 ) -> Quantized:
     (_, H, L, D), (_, heads, S, _) = call.q.shape, call.k.shape
-    queries, tiles = (count * H // heads, cdiv(L, rows) * rows), (count, cdiv(S, rounding.keys))
+    rows_of_q, tiles = (count * H // heads, cdiv(L, rows) * rows), (count, cdiv(S, rounding.keys))
     width, floats = padded_width(D), partial(new, dtype=torch.float32)
     return Quantized(
-        new((*queries, width), dtype=torch.int8),
-        floats(queries),
+        new((*rows_of_q, width), dtype=torch.int8),
+        floats(rows_of_q),
         new((*tiles, rounding.keys, width), dtype=torch.int8),
         floats(tiles),
         new((*tiles, width, rounding.keys), dtype=rounding.dtype),
@@ -56,55 +55,38 @@ def _allocate(
     )
 
 
-def _groups(call: Attention, rounding: Rounding, rows: int, taken: int) -> Iterator[range]:
+def _groups(call: Attention, rounding: Rounding, rows: int) -> Iterator[range]:
     """Equal runs of key heads, numbered over the batch, that fit the scratch limit. One head always runs."""
     one = _allocate(partial(torch.empty, device="meta"), call, 1, rounding, rows)
     size = sum(buffer.nbytes for buffer in one if buffer is not None)
-    room = min(scratch_limit(), 2**31) - taken - 2**13  # offsets are 32-bit, and aligning takes a little
+    room = min(scratch_limit(), 2**31) - 2**13  # offsets are 32-bit, and aligning takes a little
     total = call.k.shape[0] * call.k.shape[1]
     count = cdiv(total, cdiv(total, max(room // size, 1)))
     return (range(first, min(first + count, total)) for first in range(0, total, count))
 
 
-def _input(plan: Plan, x: Tensor | Heads) -> tuple[tuple[Any, ...], list[Launch]]:
-    """The quantizers' argument, and the launches that must come before them."""
-    if isinstance(x, Heads):
-        return prologue.prepare(plan, x)
-    _, *strides, last = strided(x) or ()
-    return (x, *(stride * x.itemsize for stride in strides), last), []
-
-
-def _style(x: Tensor | Heads) -> dict[str, str]:
-    heads = x if isinstance(x, Heads) else Heads(())
-    return {"NORM": heads.norm, "ROTATION": heads.rotation}
+def _runs(x: Tensor | Heads) -> tuple[Any, ...]:
+    return runs([segment.x for segment in x.segments] if isinstance(x, Heads) else [x.transpose(1, 2)])
 
 
 def _quantizers(card: Card, call: Attention, rounding: Rounding, heads: range, **shared: Any) -> list[Launch]:
     """In an order that lets the queries overlap the survey, and the values the last of the keys."""
-    (count, queries, width), tiles = shared["q_ptr"].shape, shared["k_scale_ptr"].numel()
+    width, tiles = shared["q_ptr"].shape[2], shared["k_scale_ptr"].numel()
     mask, by_batch, by_head, by_key = strided(call.mask) or (None, 0, 0, 0)
-    keys = shared | _style(call.k) | {"first": heads.start, "count": len(heads), "heads": call.k.shape[1]}
-    keys |= {"S": call.k.shape[2]}
+    keys = shared | {"k": _runs(call.k), "v": _runs(call.v), "first": heads.start, "count": len(heads)}
+    keys |= {"heads": call.k.shape[1], "S": call.k.shape[2]}
     keys |= {"mask": None if mask is None else (mask, by_key), "mask_batch": by_batch, "mask_head": by_head}
     keys |= {"RUN": 4 // rounding.dtype.itemsize, "LIMIT": rounding.limit}
-    rows = shared | _style(call.q) | {"factor": call.scale * log2(e) / width, "count": count}
-    rows |= {"blocks": queries // _ROWS, "ROWS": _ROWS}
 
-    def launch(kernel: Any, programs: int, warps: int, stages: int, args: dict[str, Any]) -> Launch:
+    def launch(kernel: Any, programs: int, warps: int, stages: int, **args: Any) -> Launch:
         return Launch.named(kernel, programs, options(card, warps, stages), **args)
 
     warps, stages = max(rounding.keys // 32, 4), 2 if isinstance(card.arch, int) else 1
-    blocks = min(count * queries // _ROWS, 2 * card.processors)
-    # Tables in several stages would not fit in shared memory.
-    q_stages, k_stages = (
-        1 if isinstance(x, Heads) else most
-        for x, most in ((call.q, 3 if card.arch == 90 else stages), (call.k, stages))
-    )
     return [
-        launch(survey.survey_kernel, len(heads), 8, 1, keys),
-        launch(quantizer.query_kernel, blocks, 4, q_stages, rows),
-        launch(quantizer.key_kernel, min(tiles, 8 // warps * card.processors), warps, k_stages, keys),
-        launch(quantizer.value_kernel, tiles, warps, 1, keys),
+        launch(survey.survey_kernel, len(heads), 8, 1, **keys),
+        *queries.launches(card, launch, call.q, factor=call.scale * log2(e) / width, **shared),
+        launch(quantizer.key_kernel, min(tiles, 8 // warps * card.processors), warps, stages, **keys),
+        launch(quantizer.value_kernel, tiles, warps, 1, **keys),
     ]
 
 
@@ -118,19 +100,13 @@ def launches(
 ) -> list[Launch]:
     """For each group of heads: the quantizers, then `attend(**arguments)`, whose items are `rows` queries."""
     (_, H, L, D), result = call.q.shape, []
-    group = H // call.k.shape[1]
-    inputs = {}
-    for name, x in zip("qkv", call[:3], strict=True):
-        inputs[name], first = _input(plan, x)
-        result += first
-    plan.keep_scratch()
-    distinct = len(result) + 5
-    for heads in _groups(call, rounding, rows, plan.scratch_size):
+    group, distinct = H // call.k.shape[1], 4 + (len(call.q.segments) if isinstance(call.q, Heads) else 1)
+    for heads in _groups(call, rounding, rows):
         plan.reuse_scratch()
         buffers = _allocate(plan.scratch, call, len(heads), rounding, rows)
         shared = buffers._asdict() | {"first": heads.start * group, "L": L, "D": D, "KEYS": rounding.keys}
         shared |= {"PDL": plan.card.has_pdl}
-        result += _quantizers(plan.card, call, rounding, heads, **shared, **inputs, H=H)
+        result += _quantizers(plan.card, call, rounding, heads, **shared)
         sizes = {"items": len(heads) * group * cdiv(L, rows), "tiles": buffers.k_ptr.shape[1], "group": group}
         result.append(attend(**shared, **sizes, H=H, out_ptr=out))
     precompile(plan, (rounding, *call[:3], call.mask is None), lambda: result[:distinct])  # side by side

@@ -1,8 +1,5 @@
-"""The quantizers of q, k and v. Each reads its input once, since keys and values have scales for each tile.
+"""The quantizers of k and v. Each reads its input once, since there is a scale for each tile of keys.
 
-An input is (pointer, *strides) for (batch, heads, tokens, channels). The first three strides are in bytes:
-Triton specializes on multiples of 16, which byte strides are at any length, even with 72 channels.
-Or it is still to be made from its projections, as `prologue.py` describes.
 A launch takes `count` heads, numbered over the whole batch from `first`, and a head's `slot` is its place
 among them. Masked keys are left out, and the others move up. `operands.Quantized` describes the results.
 """
@@ -11,7 +8,7 @@ import triton
 import triton.language as tl
 
 from qtensor.backends.reference import attention as reference
-from qtensor.backends.triton.attention.prologue import load_made
+from qtensor.backends.triton.attention.loading import load_keys
 from qtensor.backends.triton.epilogue import FOLLOWER, LEADER, begin, end
 from qtensor.backends.triton.quantizer import ROUNDER
 
@@ -32,35 +29,14 @@ def _peak(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _rotated_peak(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+def rotated_peak(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
     """The rotation spreads a NaN over its whole row, so the quicker maximum of floats keeps it."""
     return _peak(tl.max(tl.abs(x), 1, keep_dims=True), AXIS)
 
 
 @triton.jit
-def load_head(
-    x: tl.tuple,
-    head: tl.tensor,
-    heads: tl.tensor,
-    tokens: tl.tensor,
-    valid: tl.tensor,
-    D: tl.constexpr,
-    NORM: tl.constexpr = None,
-    ROTATION: tl.constexpr = None,
-) -> tl.tensor:
-    """Some tokens of a head, padded with zeros to 64 or 128 channels. Every input is read through here."""
-    if x[0] is None:
-        return load_made(x, head, heads, tokens, valid, D, NORM, ROTATION)
-    else:
-        cols = tl.arange(0, 64 if D <= 64 else 128)[None, :]
-        ptr = x[0] + (head // heads).to(tl.int64) * (x[1] // 2) + (head % heads).to(tl.int64) * (x[2] // 2)
-        ptr += tokens.to(tl.int64)[:, None] * (x[3] // 2) + cols.to(tl.int64) * x[4]
-        return tl.load(ptr, mask=valid[:, None] & (cols < D), other=0.0)
-
-
-@triton.jit
-def _rotation_for(x: tl.tuple, D: tl.constexpr) -> tl.tensor:
-    return make_rotation(D).to((x[3][0][0][0] if x[0] is None else x[0]).dtype.element_ty)
+def rotation_for(x: tl.tuple, D: tl.constexpr) -> tl.tensor:
+    return make_rotation(D).to(x[0][0].dtype.element_ty)
 
 
 @triton.jit
@@ -113,44 +89,6 @@ def _keys(
         return tl.load(kept_ptr, mask=valid), valid, tl.where(valid, bias, -INF)
 
 
-@triton.jit(do_not_specialize=["first", "count", "H", "L", "blocks"])
-def query_kernel(
-    q: tl.tuple,
-    q_ptr: tl.tensor,
-    q_scale_ptr: tl.tensor,
-    factor: tl.tensor,
-    first: tl.tensor,
-    count: tl.tensor,
-    H: tl.tensor,
-    L: tl.tensor,
-    blocks: tl.tensor,
-    D: tl.constexpr,
-    ROWS: tl.constexpr,
-    NORM: tl.constexpr,
-    ROTATION: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    """Persistent, so that the rotation is made once and loads overlap the arithmetic."""
-    if PDL:
-        begin(FOLLOWER)
-    rotation, rows = _rotation_for(q, D), tl.arange(0, ROWS)
-    start, stop, step = tl.program_id(0), count * blocks, tl.num_programs(0)
-    if q[0] is None:  # heads of the same tokens follow each other, and find their tables in L1
-        run = tl.cdiv(stop, step)
-        start, stop, step = start * run, tl.minimum(start * run + run, stop), 1
-    for item in range(start, stop, step):
-        slot, block = item % count, item // count
-        tokens = block * ROWS + rows
-        x = tl.dot(load_head(q, first + slot, H, tokens, tokens < L, D, NORM, ROTATION), rotation)
-        scale = _rotated_peak(x, 1) / 127
-        block += slot * blocks
-        _store(q_ptr, block, rows, to_int8(x * (tl.where(factor < 0, -1.0, 1.0) / scale)[:, None]))
-        scale = tl.maximum(scale * tl.abs(factor), MIN_PEAK / 127, tl.PropagateNan.ALL)
-        tl.store(q_scale_ptr + block * ROWS + rows, scale)
-    if PDL:
-        end()
-
-
 @triton.jit(do_not_specialize=["first", "count", "heads", "S"])
 def key_kernel(
     k: tl.tuple,
@@ -167,21 +105,19 @@ def key_kernel(
     D: tl.constexpr,
     KEYS: tl.constexpr,
     RUN: tl.constexpr,
-    NORM: tl.constexpr,
-    ROTATION: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Persistent too. RUN is the number of weights that share a register in the second product."""
+    """Persistent, so that the rotation is made once. RUN weights share a register in the second product."""
     if PDL:
         begin(LEADER)
-    rotation, rows = _rotation_for(k, D), _interleave(tl.arange(0, KEYS), RUN)
+    rotation, rows = rotation_for(k, D), _interleave(tl.arange(0, KEYS), RUN)
     for item in range(tl.program_id(0), count * tl.cdiv(S, KEYS), tl.num_programs(0)):
         slot, tile = item % count, item // count
         keys, valid, bias = _keys(kept_ptr, lengths_ptr, slot, tile * KEYS + tl.arange(0, KEYS), S)
-        x = tl.dot(load_head(k, first + slot, heads, keys, valid, D, NORM, ROTATION), rotation)
+        x = tl.dot(load_keys(k, first + slot, heads, keys, valid, D), rotation)
         mean = tl.load(k_mean_ptr + slot * x.shape[1] + tl.arange(0, x.shape[1]))
         x = tl.fma(tl.where(valid, -1.0, 0.0)[:, None], mean[None, :], x)
-        scale = _rotated_peak(x, None) / 127
+        scale = rotated_peak(x, None) / 127
         tile += slot * tl.cdiv(S, KEYS)
         _store(k_ptr, tile, rows, to_int8(x * (1 / scale)))
         tl.store(k_scale_ptr + tile, scale)
@@ -210,7 +146,7 @@ def value_kernel(
         begin(FOLLOWER)
     slot, tile = tl.program_id(0) % count, tl.program_id(0) // count
     keys, valid, _ = _keys(kept_ptr, lengths_ptr, slot, tile * KEYS + tl.arange(0, KEYS), S)
-    x = load_head(v, first + slot, heads, keys, valid, D).to(tl.float32)
+    x = load_keys(v, first + slot, heads, keys, valid, D).to(tl.float32)
     tile += slot * tl.cdiv(S, KEYS)
     WIDTH: tl.constexpr = x.shape[1]
     rows = _interleave(tl.arange(0, WIDTH), 8)

@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 
 from qtensor.backends.reference import attention as reference
-from qtensor.backends.triton.attention.quantizer import INF, load_head, make_rotation
+from qtensor.backends.triton.attention.loading import load_keys
+from qtensor.backends.triton.attention.quantizer import INF, make_rotation
 from qtensor.backends.triton.epilogue import LEADER, begin
 from qtensor.backends.triton.quantizer import LOG2E
 
@@ -62,8 +63,6 @@ def survey_kernel(
     heads: tl.tensor,
     S: tl.tensor,
     D: tl.constexpr,
-    NORM: tl.constexpr,
-    ROTATION: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """A program finds the keys that a head keeps, and the means of a sample of them. That of k is rotated."""
@@ -81,10 +80,10 @@ def survey_kernel(
     valid = keys < length
     if mask is not None:
         keys = tl.load(kept_ptr + 2 * slot * S + keys, mask=valid)
-    mean = tl.sum(load_head(k, head, heads, keys, valid, D, NORM, ROTATION).to(tl.float32), 0) / SAMPLES
+    mean = tl.sum(load_keys(k, head, heads, keys, valid, D).to(tl.float32), 0) / SAMPLES
     cols = slot * mean.numel + tl.arange(0, mean.numel)
     tl.store(k_mean_ptr + cols, tl.sum(mean[:, None] * make_rotation(D), 0))
     if v_mean_ptr is not None:
         tl.store(
-            v_mean_ptr + cols, tl.sum(load_head(v, head, heads, keys, valid, D).to(tl.float32), 0) / SAMPLES
+            v_mean_ptr + cols, tl.sum(load_keys(v, head, heads, keys, valid, D).to(tl.float32), 0) / SAMPLES
         )
