@@ -8,11 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qtensor.backends.plan import card_of
 from qtensor.backends.scratch import scratch_limit
+from qtensor.backends.selection import forced_backend
 from qtensor.ops import attention_choice as choice
 from qtensor.ops.library import define
 
 MAX_REDONE = 0.25  # the share of queries that may be computed twice
+MIN_SCORES = 2**30  # on sm_90. With half as many, as in Chroma at 1024 pixels, an H200 gains nothing.
 
 
 def _common_row(mask: Tensor) -> Tensor:
@@ -36,6 +39,9 @@ def exact(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) ->
 def attempt(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float, mode: str) -> Tensor | None:
     """Attention as (B, L, H, D) with a mask of (B or 1, 1, L, S), or `None` if it is better left exact."""
     reason = choice.no_gain(q.shape, k.shape, True, mode, q.device)
+    short = card_of(q.device).arch == 90 and q.shape[:3].numel() * k.shape[2] < MIN_SCORES
+    if not reason and short and not forced_backend():
+        reason = "the call is too short to repay comparing the mask's rows"
     if not reason and q.is_cuda and torch.cuda.is_current_stream_capturing():
         reason = "a CUDA graph cannot wait to compare the mask's rows"
     if not reason and len(others := _other_queries(mask)) > MAX_REDONE * q.shape[2]:

@@ -40,7 +40,8 @@ def inputs(device, tokens=L):
 def test_queries_with_the_common_row_are_quantized_and_the_others_are_exact(case, group, device, monkeypatch):
     monkeypatch.setattr(masked_attention, "scratch_limit", lambda: 6 * L)  # compared a few rows at a time
     (q, k, v), (mask, exact) = inputs(device), MASKS[case]
-    args, options = (q, k[:, ::group], v[:, ::group], mask.to(device)), {"scale": 0.1, "enable_gqa": True}
+    mask = mask[:, :1].to(device).expand_as(mask) if mask.dim() == 4 else mask.to(device)
+    args, options = (q, k[:, ::group], v[:, ::group], mask), {"scale": 0.1, "enable_gqa": True}
     got, expected = qtensor.attention(*args, **options), F.scaled_dot_product_attention(*args, **options)
     torch.testing.assert_close(got[:, :, exact], expected[:, :, exact], atol=0.004, rtol=0.008)
     for query in set(range(L)) - set(range(L)[exact]):
