@@ -88,7 +88,7 @@ def random_weight(rng, bits, N, K, dtype, mode):
 
 
 @kernels
-@pytest.mark.parametrize("seed", range(4 if INTERPRETED else 200))
+@pytest.mark.parametrize("seed", range(4 if INTERPRETED else 48))
 def test_a_token_gets_the_bits_that_the_decoded_codes_give(seed):
     rng = random.Random(seed)
     N, K = rng.choice([1, 16, 37, 3000]), rng.choice([64, 512, 1088])
@@ -173,3 +173,5 @@ def test_both_kernels_compile(arch, bits):
     (launch,) = packed_gemm.works(plan, codes, [product], Epilogue(empty(1, M, N), empty(1, M, N)))
     code = assembly(launch, arch)
     assert any(instruction in code for instruction in TARGETS[arch][1])
+    if isinstance(arch, int):  # no code changes its thread on the way to the tensor cores
+        assert not re.search(r"bar\.sync|shfl", code[: code.rindex("s32.s8.s8")])

@@ -15,6 +15,7 @@ from qtensor.backends.plan import Card
 from qtensor.backends.triton.launch import strided
 
 BLOCK = tl.constexpr(packing.BLOCK)
+FMA = tl.constexpr(not triton.knobs.runtime.interpret)  # the interpreter rounds the product too
 _ROUNDER = tl.constexpr(1.5 * 2**23)  # adding this rounds to even, and leaves the integer in the low bits
 
 
@@ -104,15 +105,15 @@ def _nibbles(plane: tl.tensor, HALF: tl.constexpr, WIDTH: tl.constexpr) -> tl.te
 
 
 @triton.jit
-def _word(levels: tl.tuple, FIRST: tl.constexpr, scale: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
-    """The int8 codes of four levels."""
+def _word(values: tl.tuple, FIRST: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+    """The int8 codes of four scaled levels."""
     codes = ()
     for i in tl.static_range(FIRST, FIRST + 4):
-        codes += ((tl.clamp(levels[i] * scale, -127.0, 127.0) + _ROUNDER).to(tl.uint32, bitcast=True),)
-    pair = tl.full(scale.shape, 0x40, tl.uint32)
+        codes += ((tl.clamp(values[i], -127.0, 127.0) + _ROUNDER).to(tl.uint32, bitcast=True),)
     a, b, c, d = codes  # type: ignore[misc]
+    pair = tl.full(a.shape, 0x40, tl.uint32)
     low, high = _permute(a, b, pair, PTX), _permute(c, d, pair, PTX)
-    return _permute(low, high, tl.full(scale.shape, 0x5410, tl.uint32), PTX)
+    return _permute(low, high, tl.full(a.shape, 0x5410, tl.uint32), PTX)
 
 
 @triton.jit
@@ -130,28 +131,40 @@ def _look_up(table: tl.tuple, indices: tl.tensor, PTX: tl.constexpr) -> tl.tuple
 
 @triton.jit
 def _compute(
-    low: tl.tensor, high: tl.tensor, scale: tl.tensor, BITS: tl.constexpr, PTX: tl.constexpr
+    low: tl.tensor,
+    high: tl.tensor,
+    scale: tl.tensor,
+    SHORT: tl.constexpr,
+    BITS: tl.constexpr,
+    PTX: tl.constexpr,
 ) -> tl.tuple:
-    """Two words of codes for eight pairs of nibbles. Under the exponent of 2²³, a byte is a float."""
+    """Two words of codes for eight pairs of nibbles. Under the exponent of 2²³, a byte is a float.
+
+    A SHORT scale has the four digits of an e4m3, so that its product with ZERO is exact.
+    """
+    ZERO: tl.constexpr = 2.0**23 + 2 ** (BITS - 1)
     even, odd = low & 0x0F0F0F0F | (high & 0x0F0F0F0F) << 4, (low >> 4) & 0x0F0F0F0F | high & 0x30303030
-    exponent, levels = tl.full(scale.shape, 0x4B000000, tl.uint32), ()
+    exponent, values = tl.full(scale.shape, 0x4B000000, tl.uint32), ()
     for i in tl.static_range(8):
         selector = tl.full(scale.shape, 0x7440 + i // 2, tl.uint32)
         index = _permute(odd if i % 2 else even, exponent, selector, PTX).to(tl.float32, bitcast=True)
-        levels += (index - (2.0**23 + 2 ** (BITS - 1)),)
-    return _word(levels, 0, scale, PTX), _word(levels, 4, scale, PTX)
+        values += (tl.fma(index, scale, scale * -ZERO) if SHORT else (index - ZERO) * scale,)
+    return _word(values, 0, PTX), _word(values, 4, PTX)
 
 
 @triton.jit
 def decode(loaded: tl.tuple, levels: tl.tuple, BITS: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
     """The codes of what `load_blocks` gave, as words, on two more axes of length 2."""
     low, high, scale = loaded
-    if scale.dtype == tl.uint8:  # as `packing.scale_values`, since cards before sm_89 have no e4m3
+    E4M3: tl.constexpr = scale.dtype == tl.uint8
+    if E4M3:  # as `packing.scale_values`, since cards before sm_89 have no e4m3
         bits = scale.to(tl.int8, bitcast=True).to(tl.int16) << 7
         scale = (bits & -0x4001).to(tl.float16, bitcast=True).to(tl.float32) * 256
-    table, words = (), ()
+    values, table, words = (), (), ()
+    for i in tl.static_range(len(levels)):
+        values += (levels[i] * scale,)
     for i in tl.static_range(len(levels) // 4):
-        table += (_word(levels, 4 * i, scale, PTX),)
+        table += (_word(values, 4 * i, PTX),)
     for half in tl.static_range(2):
         indices = _nibbles(low, half, _plane(BITS, 0))
         if BITS == 3:
@@ -159,7 +172,7 @@ def decode(loaded: tl.tuple, levels: tl.tuple, BITS: tl.constexpr, PTX: tl.const
         if BITS <= 4:
             words += _look_up(table, indices, PTX)
         else:
-            words += _compute(indices, _nibbles(high, half, _plane(BITS, 1)), scale, BITS, PTX)
+            words += _compute(indices, _nibbles(high, half, _plane(BITS, 1)), scale, E4M3 and FMA, BITS, PTX)
     return tl.join(tl.join(words[0], words[2]), tl.join(words[1], words[3]))  # type: ignore[misc]
 
 

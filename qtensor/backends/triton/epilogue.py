@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from qtensor.backends.operands import Epilogue
+from qtensor.backends.operands import Epilogue, PackedProduct, Product
 from qtensor.backends.triton.launch import strided
 
 # A launch's role under programmatic dependent launch (PDL), which lets a kernel start before the previous one
@@ -17,6 +17,7 @@ from qtensor.backends.triton.launch import strided
 # Later ones, such as k and v after q, are followers. They read only what the leader does, so they start on
 # SMs as those fall idle, and wait at their end, which keeps the stream in order. SERIAL is for other cards.
 SERIAL, LEADER, FOLLOWER = (tl.constexpr(role) for role in range(3))
+BLOCK_R = tl.constexpr(32)  # of an adapter's rank, at a time
 GROUP_M = tl.constexpr(16)  # 1295 µs at 8192 × 21504 × 5376 on an H100, against 1430 with 8
 
 
@@ -36,6 +37,20 @@ def end() -> None:
     """The last program waits for the previous kernel, so that this one cannot be the first to end."""
     if tl.program_id(0) == tl.num_programs(0) - 1:
         gdc_wait()
+
+
+@triton.jit
+def prefetch(ptr: tl.tensor, stride: tl.tensor, first: tl.tensor, stop: tl.tensor, K: tl.tensor) -> None:
+    """Send some rows to L2. Unlike a load, that is safe before the previous kernel has ended."""
+    rows = first + tl.arange(0, 128)  # one for each thread, so that none is asked for twice
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; } // $0",
+        "=r,l,r",
+        [ptr + rows.to(tl.int64) * stride, tl.where(rows < stop, K // 16 * 16, 0)],
+        tl.int32,
+        is_pure=False,
+        pack=1,
+    )
 
 
 @triton.jit
@@ -94,6 +109,57 @@ def finish(
     elif residual is not None:
         y += residual
     return y
+
+
+@triton.jit
+def add_adapter(
+    y: tl.tensor, hidden_ptr: tl.tensor, up: tl.tuple, rows: tl.tensor, cols: tl.tensor, R: tl.tensor
+) -> tl.tensor:
+    for r in tl.range(0, R, BLOCK_R, num_stages=1):
+        ranks = r + tl.arange(0, BLOCK_R)
+        mask = (ranks < R)[None, :]
+        hidden = tl.load(hidden_ptr + rows.to(tl.int64)[:, None] * R + ranks[None, :], mask=mask, other=0)
+        factor = tl.load(up[0] + cols[:, None] * up[1] + ranks[None, :] * up[2], mask=mask, other=0)
+        y = tl.dot(hidden, factor.T, y, input_precision="ieee")
+    return y
+
+
+@triton.jit
+def store_tile(
+    y: tl.tensor,
+    out: tl.tuple,
+    bias: tl.tuple,
+    hidden_ptr: tl.tensor,
+    up: tl.tuple,
+    residual: tl.tuple,
+    gate: tl.tuple,
+    tokens: tl.tensor,
+    cols: tl.tensor,
+    M: tl.tensor,
+    T: tl.tensor,
+    N: tl.tensor,
+    R: tl.tensor,
+) -> None:
+    """`out = residual + gate · (y + hidden · upᵀ + bias)`, for a scaled product `y`."""
+    rows = tl.minimum(tokens, M - 1)
+    if up is not None:
+        y = add_adapter(y, hidden_ptr, up, rows, tl.minimum(cols, N - 1).to(tl.int64), R)
+    if residual is not None:
+        residual = load_tokens(residual, rows, cols, T, N)
+    y = finish(y, None if bias is None else load_columns(bias, cols, N), gate, residual, rows, cols, T, N)
+    out_ptrs = out[0] + tokens.to(tl.int64)[:, None] * out[1] + cols.to(tl.int64)[None, :] * out[2]
+    tl.store(out_ptrs, y.to(out[0].dtype.element_ty), mask=(tokens < M)[:, None] & (cols < N)[None, :])
+
+
+def ending_arguments(product: Product | PackedProduct, epilogue: Epilogue, M: int) -> dict[str, Any]:
+    """The weight's scales and what `store_tile` takes, by name."""
+    return {
+        "w_scale": strided(product.scale), "out": (product.out, *product.out.stride()),
+        "bias": strided(product.bias), "hidden_ptr": product.hidden, "up": strided(product.up),
+        "residual": strided(epilogue.residual), "gate": gate_operand(epilogue),
+        "M": M, "T": batch_length(epilogue, M), "N": len(product.scale),
+        "R": 0 if product.up is None else product.up.shape[1],
+    }  # fmt: skip
 
 
 def gate_operand(epilogue: Epilogue) -> tuple[Any, ...] | None:

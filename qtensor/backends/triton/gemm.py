@@ -16,20 +16,20 @@ from qtensor.backends.triton.cast import SHRINK, widen
 from qtensor.backends.triton.epilogue import (
     GROUP_M,
     SERIAL,
-    batch_length,
+    add_adapter,
     begin,
     end,
+    ending_arguments,
     finish,
-    gate_operand,
     load_columns,
     load_tokens,
     locate,
+    prefetch,
 )
-from qtensor.backends.triton.launch import Launch, scales, strided
+from qtensor.backends.triton.launch import Launch, scales
 from qtensor.backends.triton.tiles import PORTABLE, ROCM, Tile
 
 BLOCK = tl.constexpr(operands.BLOCK)
-BLOCK_R = tl.constexpr(32)
 _PREFETCH_BYTES = 10 * 2**20  # a weight of 9 MiB gains 0.6 µs, and one of 16 MiB loses more
 
 
@@ -58,20 +58,6 @@ def _upright(acc: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _prefetch(ptr: tl.tensor, stride: tl.tensor, first: tl.tensor, stop: tl.tensor, K: tl.tensor) -> None:
-    """Send some rows to L2. Unlike a load, that is safe before the previous kernel has ended."""
-    rows = first + tl.arange(0, 128)  # one for each thread, so that none is asked for twice
-    tl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; } // $0",
-        "=r,l,r",
-        [ptr + rows.to(tl.int64) * stride, tl.where(rows < stop, K // 16 * 16, 0)],
-        tl.int32,
-        is_pure=False,
-        pack=1,
-    )
-
-
-@triton.jit
 def _vectors(
     w_scale: tl.tuple,
     x_scale_ptr: tl.tensor,
@@ -86,19 +72,6 @@ def _vectors(
     by_column = 1.0 if W_BLOCK else load_columns(w_scale, cols, N)
     by_row = 1.0 if X_BLOCKS or x_scale_ptr is None else tl.load(x_scale_ptr + x_rows)[:, None]
     return by_column, by_row, 0.0 if bias is None else load_columns(bias, cols, N)
-
-
-@triton.jit
-def add_adapter(
-    y: tl.tensor, hidden_ptr: tl.tensor, up: tl.tuple, rows: tl.tensor, cols: tl.tensor, R: tl.tensor
-) -> tl.tensor:
-    for r in tl.range(0, R, BLOCK_R, num_stages=1):
-        ranks = r + tl.arange(0, BLOCK_R)
-        mask = (ranks < R)[None, :]
-        hidden = tl.load(hidden_ptr + rows.to(tl.int64)[:, None] * R + ranks[None, :], mask=mask, other=0)
-        factor = tl.load(up[0] + cols[:, None] * up[1] + ranks[None, :] * up[2], mask=mask, other=0)
-        y = tl.dot(hidden, factor.T, y, input_precision="ieee")
-    return y
 
 
 @triton.jit(do_not_specialize=["M", "T", "role"])
@@ -155,7 +128,7 @@ def gemm_kernel(
     x_ptrs = x_ptr + x_rows[:, None] * K + ks
     w_ptrs = w[0] + w_rows[:, None] * w_stride + ks.to(tl.int64) * w[2]
     if PREFETCH and tile_m == 0:
-        _prefetch(w[0], w_stride, tile_n * BLOCK_N, min((tile_n + 1) * BLOCK_N, N), K)
+        prefetch(w[0], w_stride, tile_n * BLOCK_N, min((tile_n + 1) * BLOCK_N, N), K)
     if role is not None:
         begin(role)
 
@@ -255,10 +228,8 @@ def launch(
         x_ptr=codes.qdata, x_scale_ptr=scales(codes), w=(product.qdata, pitch // unit, spacing),
         x_desc=_describe(codes.qdata.view(-1, K), tile.m, tile),
         w_desc=_describe(product.qdata, tile.n, tile),
-        w_scale=strided(product.scale), bias=strided(product.bias), out=(product.out, *product.out.stride()),
-        hidden_ptr=product.hidden, up=strided(product.up), R=0 if product.up is None else product.up.shape[1],
-        residual=strided(epilogue.residual), gate=gate_operand(epilogue), T=batch_length(epilogue, M),
-        M=M, N=N, K=K // unit, UNIT=unit, role=None if role == SERIAL else role,
+        **ending_arguments(product, epilogue, M), K=K // unit, UNIT=unit,
+        role=None if role == SERIAL else role,
         BLOCK_M=tile.m, BLOCK_N=tile.n, BLOCK_K=max(step, 32), UNROLL=tile.unroll,
         STEP=step, EVEN_K=step >= 32 and K % step == 0, STEPWISE=span is not None,
         X_BLOCKS=codes.scale.shape[-1] > 1, W_BLOCK=K // blocks if blocks > 1 else 0, PLANES=planes,
