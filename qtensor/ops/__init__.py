@@ -9,7 +9,7 @@ from qtensor.ops.gradients import linear_with_grad
 from qtensor.ops.grouped import grouped_linear
 from qtensor.ops.packed import pack, unpack
 from qtensor.ops.rotary import rotary
-from qtensor.ops.weights import dequantize, dequantize_blocks, quantize
+from qtensor.ops.weights import dequantize, dequantize_blocks, embedding, quantize
 
 __all__ = [
     "DTYPES",
@@ -20,6 +20,7 @@ __all__ = [
     "attention_op",
     "dequantize",
     "dequantize_blocks",
+    "embedding",
     "fused_attention_op",
     "grouped_linear",
     "linear",

@@ -13,13 +13,15 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 from qtensor.backends.formulas import activate, project
 from qtensor.backends.operands import Epilogue
 from qtensor.backends.packing import Packed
+from qtensor.backends.plan import card_of
 from qtensor.backends.scratch import scratch_limit
+from qtensor.backends.selection import backend_of
 from qtensor.compat.dispatcher import transformed
 from qtensor.ops.arguments import LINEAR_SCHEMA, Input, Linear, Weight, check_linear, split
 from qtensor.ops.forward import linear
 from qtensor.ops.library import LIBRARY, define
 from qtensor.ops.packed import unpack
-from qtensor.ops.weights import dequantize_blocks
+from qtensor.ops.weights import dequantize, dequantize_blocks
 
 
 def _weight_as_floats(weight: Weight, dtype: torch.dtype, group_size: int) -> Tensor:
@@ -30,10 +32,28 @@ def _weight_as_floats(weight: Weight, dtype: torch.dtype, group_size: int) -> Te
     return w + weight.up.to(dtype) @ dequantize_blocks(weight.down, weight.down_scale, dtype, group_size)
 
 
+def _has_few_rows(grad: Tensor, N: int, K: int) -> bool:
+    """Whether the split-K kernels take `grad · W`, and beat dequantizing the weight."""
+    fits = grad.itemsize == 2 and 0 < grad.numel() <= 64 * N and N * K >= 2**21 and (N | K) % 16 == 0
+    return (
+        fits and isinstance((card := card_of(grad.device)).arch, int) and backend_of("gemm", card) == "triton"
+    )
+
+
+def _few_rows_gradient(grad: Tensor, qdata: Tensor, scale: Tensor, group_size: int) -> Tensor:
+    """A weight-only product with the transposed codes, between their scales and their rotation."""
+    one = scale.new_ones(1, 1)
+    source = Input([grad], "none", scale.reshape(-1), 0.0, None, None, 1, "float", grad.dtype)
+    (rotated,) = linear(*source, None, Weight(qdata.t(), one).flat(), None, None)
+    return dequantize(rotated, one[0], grad.dtype, group_size)
+
+
 def _input_gradient(grad: Tensor, qdata: Tensor, scale: Tensor, group_size: int) -> Tensor:
     """`grad · W`, dequantizing as many columns at a time as the scratch limit allows."""
     N, K = qdata.shape
     block = K // scale.shape[1] if scale.dim() == 2 and scale.shape[1] > 1 else 0
+    if not block and _has_few_rows(grad, N, K):
+        return _few_rows_gradient(grad, qdata, scale, group_size)
     step = lcm(group_size, block or 1, 16)
     width = max(scratch_limit() // max(N * grad.itemsize, 1) // step, 1) * step
     rows = grad.reshape(grad.shape[:-1].numel(), N)

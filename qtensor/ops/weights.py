@@ -49,6 +49,38 @@ _dequantize = define_planned(
 )
 
 
+def _embedding_outputs(
+    qdata: Tensor, scale: Tensor, indices: Tensor, dtype: torch.dtype, group_size: int
+) -> Outputs:
+    if indices.dtype not in (torch.int32, torch.int64):
+        raise RuntimeError(f"an embedding's indices must be int32 or int64, got {indices.dtype}")
+    check_device(qdata, indices)
+    ((shape, _),) = _outputs(qdata, scale, dtype, group_size)
+    return [((*indices.shape, shape[1]), dtype)]
+
+
+def _build_embedding(
+    plan: Plan,
+    outs: list[Tensor],
+    qdata: Tensor,
+    scale: Tensor,
+    indices: Tensor,
+    _: torch.dtype,
+    group_size: int,
+) -> None:
+    if outs[0].numel():
+        out, rows = outs[0].view(-1, qdata.shape[1]), plan.contiguous(indices).view(-1)
+        schedule(plan, "dequantize", qdata, scale.expand(len(qdata), -1), group_size, out, rows)
+
+
+# `dequantize` of some rows of a matrix, in one pass
+embedding = define_planned(
+    "embedding(Tensor qdata, Tensor scale, Tensor indices, ScalarType dtype, int group_size) -> Tensor[]",
+    _embedding_outputs,
+    _build_embedding,
+)
+
+
 def dequantize_blocks(qdata: Tensor, scale: Tensor, dtype: torch.dtype, group_size: int = 1) -> Tensor:
     """`dequantize` with one scale, or scales (..., blocks) that each cover an equal run of the K columns."""
     if scale.dim() == 0 or scale.shape[-1] <= 1:

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qtensor import ops
+from qtensor.compat.garbage import collect_after_compiling
 from qtensor.layouts import Layout
 from qtensor.tensor.dispatch import implements
 from qtensor.tensor.quantized import QuantizedTensor
@@ -32,6 +34,7 @@ def _copy(op: Any, w: Tensor, dtype: Any = None, memory_format: Any = None, **op
 
 @implements(aten.clone.default, aten._to_copy.default)
 def to_copy(w: Tensor, **options: Any) -> Any:
+    collect_after_compiling()
     return _copy(aten._to_copy.default, w, **options)
 
 
@@ -120,6 +123,9 @@ def pad(w: Tensor, widths: list[int], value: Any = 0) -> Any:
 def embedding(w: Tensor, indices: Tensor, *gradient_options: Any) -> Any:
     if not isinstance(w, QuantizedTensor) or w.dim() != 2:
         return NotImplemented
+    plain = type(w.qlayout).dequantize is Layout.dequantize and not (w.adapter or w.transposed)
+    if plain and w.scale.dim() == 2 and w.dtype in ops.DTYPES:
+        return ops.embedding(w.qdata, w.scale, indices, w.dtype, w.qlayout.rotation)[0]
     rows = w.map_rows(lambda inner: aten.embedding.default(inner, indices))
     return NotImplemented if rows is None else rows.dequantize()
 

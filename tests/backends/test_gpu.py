@@ -1,5 +1,6 @@
 """What only a GPU can show."""
 
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -12,7 +13,7 @@ import qtensor
 from qtensor import BlockWiseINT8, ConvRot, QuantizedTensor, TensorWiseINT8
 from qtensor.backends import plan, selection
 from tests.backends.test_triton import on_both
-from tests.support import error, with_adapter
+from tests.support import ROOT, error, with_adapter
 
 pytestmark = pytest.mark.gpu
 
@@ -93,6 +94,46 @@ def test_float_activations_on_every_tile(dtype, rank):
     for M in 3, 12, 25, 100, 500, 1000, 4700:
         x, bias, residual, gate = (randn(*shape, dtype=dtype) for shape in [(M, K), (N,), (M, N), (N,)])
         assert error(*on_both(partial(ConvRot.linear_residual, weight, x, bias, 30 * residual, gate))) < 5e-3
+
+
+@pytest.mark.parametrize(("dtype", "rank"), [(torch.bfloat16, 0), (torch.float16, 32)])
+def test_split_k(dtype, rank):
+    from qtensor.backends.triton.split_gemm import partial_kernel
+
+    weights = [
+        QuantizedTensor.from_float(randn(N, 3088, dtype=dtype), ConvRot(16, activations="float"))
+        for N in (1000, 48)
+    ]
+    weights[0] = with_adapter(weights[0], rank) if rank else weights[0]
+    for M in 33, 64, 77:
+        x, bias, residual, gate = (randn(*s, dtype=dtype) for s in [(M, 3088), (1000,), (M, 1000), (1000,)])
+        run = partial(ConvRot.linear_residual, weights[0], x, bias, 30 * residual, gate)
+        assert error(*on_both(run)) < 5e-3
+        assert all(
+            error(*pair) < 5e-3
+            for pair in zip(*on_both(partial(ConvRot.linear_multi, weights, x)), strict=True)
+        )
+    assert partial_kernel.device_caches[0][0]
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(torch.bfloat16, 1.0), (torch.float16, 1e-3)])
+@pytest.mark.parametrize("layout", [ConvRot(), TensorWiseINT8(), ConvRot(bits=4)], ids=str)
+def test_the_gradient_of_few_rows(dtype, size, layout):
+    weight = QuantizedTensor.from_float(randn(2064, 1024, dtype=dtype) / 50, layout)
+    for lead in (), (2, 9), (64,):
+        x, grad = randn(*lead, 1024, dtype=dtype).requires_grad_(), randn(*lead, 2064, dtype=dtype) * size
+        with torch.enable_grad():
+            (got,) = torch.autograd.grad(F.linear(x, weight), x, grad)
+        assert error(got, grad.float() @ weight.dequantize(torch.float32)) < torch.finfo(dtype).eps
+
+
+def test_an_index_outside_an_embedding_is_an_error():
+    """In a process of its own, since a failed assertion ends the CUDA context."""
+    code = """import torch, qtensor
+weight = qtensor.QuantizedTensor.from_float(torch.randn(8, 64, device="cuda"))
+print(torch.nn.functional.embedding(torch.tensor([8], device="cuda"), weight))"""
+    run = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+    assert run.returncode and "out of the embedding's range" in run.stdout + run.stderr
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -14,7 +14,7 @@ from qtensor.ops.rotary import expanded
 
 triton = pytest.importorskip("triton")
 
-from qtensor.backends.triton import dequantizer, gemm, quantizer, rotary, schedule  # noqa: E402
+from qtensor.backends.triton import dequantizer, gemm, quantizer, rotary, schedule, split_gemm  # noqa: E402
 from qtensor.backends.triton.hopper import gemm as hopper  # noqa: E402
 from qtensor.backends.triton.hopper.strips import strips_kernel  # noqa: E402
 from qtensor.backends.triton.tiles import ROW_CLASSES  # noqa: E402
@@ -70,6 +70,19 @@ def test_every_tile_fits_and_uses_tensor_cores(arch, mode):
         code = assembly(launch, arch)
         assert any(op in code for op in (["mma", "v_mfma"] if mode == "float" else TARGETS[arch][1]))
         assert isinstance(arch, str) or "cp.async" in code
+
+
+@pytest.mark.parametrize("arch", [86, 90, 120])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_split_k_kernels_fit_and_use_tensor_cores(arch, transposed):
+    qdata = empty(K, N, dtype=torch.int8).t() if transposed else empty(N, K, dtype=torch.int8)
+    product, plan = Product(qdata, empty(N, 1, dtype=torch.float32), empty(M, N)), Plan(Card(CPU, arch, 128))
+    tiles = split_gemm.table(plan.card, codes("float"), product)
+    assert bool(tiles) == (transposed or arch == 90)
+    for tile in tiles:
+        launches = split_gemm.with_tile(plan, codes("float"), product, Epilogue(), tile, 4)
+        first, _ = (assembly(launch, arch) for launch in launches)
+        assert "mma" in first and "cp.async" in first
 
 
 def strips_launches(mode, share):

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 import qtensor
 from qtensor import QuantizedTensor, TensorWiseINT8
-from tests.support import error, largest_allocation
+from tests.support import LAYOUTS, error, largest_allocation
 from tests.tensor.weights import KINDS, same_bytes, weight
 
 INDEX = torch.tensor([5, 0, 5, 11])
@@ -210,3 +210,16 @@ def test_a_stack_keeps_the_codes_of_weights_without_an_adapter(kind):
     stack = torch.stack([a, b])
     assert isinstance(stack, qtensor.QuantizedTensor) == (a.adapter is None)
     torch.testing.assert_close(stack + 0, torch.stack([a.dequantize(), b.dequantize()]))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+def test_an_embedding_gives_the_rows_of_the_dequantized_weight(layout, device):
+    w = QuantizedTensor.from_float(torch.randn(40, 128, device=device).bfloat16(), layout)
+    ids = torch.randint(40, (3, 5), device=device)
+    for indices in ids, ids.t().int(), ids[0, 0], ids[:0], ids[:1].expand(2, 5):
+        assert torch.equal(F.embedding(indices, w), w.dequantize()[indices.long()])
+    with pytest.raises(RuntimeError, match="indices"):
+        F.embedding(ids.float(), w)
+    for outside in (-1, 40) if device.type == "cpu" else ():
+        with pytest.raises(IndexError):
+            F.embedding(torch.tensor([outside]), w)

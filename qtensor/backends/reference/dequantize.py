@@ -1,4 +1,6 @@
-"""`out = rotate(qdata · scale)`, where `qdata` and `out` are (N, K), and `scale` is (N, 1) or (N, K)."""
+"""`out = rotate(qdata · scale)[indices]`, where `qdata` is (N, K), and `scale` is (N, 1) or (N, K)."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,14 +12,19 @@ from qtensor.backends.reference.tiling import signs, tile_elements
 from qtensor.backends.scratch import row_chunks
 
 
-def works(plan: Plan, qdata: Tensor, scale: Tensor, group_size: int, out: Tensor) -> list[Call]:
-    return [Call(dequantize, (qdata, scale, group_size, out))]
+def works(plan: Plan, *operands: Any) -> list[Call]:
+    return [Call(dequantize, operands)]
 
 
-def dequantize(qdata: Tensor, scale: Tensor, group_size: int, out: Tensor) -> None:
-    N, K = qdata.shape
+def dequantize(
+    qdata: Tensor, scale: Tensor, group_size: int, out: Tensor, indices: Tensor | None = None
+) -> None:
+    N, K = out.shape
     for _, rows in row_chunks([N], tile_elements(out.device, copies=3) // K):
-        out[rows] = formulas.rotate(qdata[rows].to(torch.float32, copy=True).mul_(scale[rows]), group_size)
+        codes, scales = (
+            t[rows] if indices is None else t.index_select(0, indices[rows]) for t in (qdata, scale)
+        )
+        out[rows] = formulas.rotate(codes.to(torch.float32, copy=True).mul_(scales), group_size)
 
 
 def known_answers(device: torch.device) -> KnownAnswers:

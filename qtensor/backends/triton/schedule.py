@@ -5,7 +5,7 @@ from functools import partial
 
 from qtensor.backends.operands import Codes, Epilogue, Product
 from qtensor.backends.plan import Card, Plan
-from qtensor.backends.triton import tiles
+from qtensor.backends.triton import split_gemm, tiles
 from qtensor.backends.triton.epilogue import FOLLOWER, LEADER, SERIAL
 from qtensor.backends.triton.launch import Launch, precompile
 
@@ -28,6 +28,9 @@ def launches(
         precompile(
             plan, (launch_of, planes, operands), partial(every_tile, table_of, launch_of, card, *operands)
         )
+        if split := split_gemm.launches(plan, *operands):
+            result += split
+            continue
         # Only launches that overlap can fill each other's waves.
         together = widths if card.has_pdl else widths[i : i + 1]
         shared, last = tiles.choose(table_of(card, codes, product), M, planes, together, card.processors)

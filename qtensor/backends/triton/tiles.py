@@ -66,6 +66,10 @@ HOPPER: Tables = {
     "swapped float": (*_SMALL_FLOAT, Tile(64, 128, 128, 4, 6, "gluon"), *_TALL),
 }
 
+# For `split_gemm.py`, with `k` in columns. The second is for a transposed weight, two programs to an SM.
+SPLIT = (Tile(64, 128, 128, 8, 4), Tile(128, 128, 128, 8, 4))
+SPLIT_TRANSPOSED = (Tile(16, 128, 64, 4, 4), Tile(64, 128, 128, 4, 3))
+
 Cuts = list[tuple[Tile, range]]
 
 
@@ -89,6 +93,8 @@ def choose(
         if M * planes <= tile.m <= 32:
             return tile, [(tile, range(M))]
     tall = [tile for tile in reversed(table) if tile.m > 32]
+    if table[-1].n > 128 and 5 * sum(-N % table[-1].n for N in widths) >= sum(widths):  # a fifth is padding
+        return choose(table[:-1], M, planes, widths, processors)  # 19.7 µs, not 22.8, at 8192 × 640 × 640
     options = [(cdiv(count(t), processors) * (t.m + t.n), t, [(t, range(M))]) for t in tall]
     narrow, wide = table[-2:]
     waves, excess = divmod(count(wide), processors)
