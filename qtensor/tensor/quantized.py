@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from qtensor import functional, ops
+from qtensor.compat.garbage import collect_after_compiling
 from qtensor.layouts import ConvRot, Layout, TensorWiseINT8
 from qtensor.layouts.base import Parts, check_layout
 from qtensor.tensor.adapter import Adapter
@@ -209,6 +210,7 @@ class QuantizedTensor(StandIn):
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], spec: Spec, size: Any, stride: Any) -> Tensor:
+        collect_after_compiling()
         tensors = [inner[name] for name in attributes_of(spec)["_flattened"][0]]
         if not size:  # some hosts pass none
             parts = tensors[: len(spec.layout.parts)]

@@ -1,6 +1,8 @@
 """What diffusers, accelerate, PEFT and transformers do to a weight, done by the real libraries."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -258,3 +260,27 @@ def test_a_peft_fine_tune_tracks_the_float_one():
         merged = model.merge_and_unload()
         assert merged(input_ids=ids, labels=ids).loss.item() == pytest.approx(trained.item(), rel=0.03)
     assert int8_layers(merged) == 24
+
+
+@pytest.mark.parametrize("move", ["to", "group offloading"])
+@torch.no_grad()
+def test_weights_can_be_swapped_straight_after_compiling(move):
+    from diffusers.hooks.group_offloading import _apply_to_inner_tensors, _swap_wrapper_tensor
+
+    torch.compiler.reset()
+    model, x = torch.nn.Sequential(torch.nn.Linear(64, 64)), torch.randn(3, 64)
+    qtensor.quantize_(model)
+    expected, weight = model(x), model[0].weight
+    torch.compile(model, backend="aot_eager", fullgraph=True)(x)
+    gc.disable()
+    try:
+        garbage = [weakref.ref(weight)]  # as Dynamo leaves it, if a collection has not come by
+        garbage.append(garbage)
+        del garbage
+        if move == "to":
+            model.double().float()
+        else:
+            _swap_wrapper_tensor(weight, _apply_to_inner_tensors(weight, torch.clone))
+    finally:
+        gc.enable()
+    assert torch.equal(model(x), expected)

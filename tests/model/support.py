@@ -53,5 +53,5 @@ def generate(pipe, **options):
     """The latents from a Wan 2.2 pipeline, after a step of each transformer."""
     generator = torch.Generator().manual_seed(0)
     sizes = {"height": 32, "width": 32, "num_frames": 1, "num_inference_steps": 2, "guidance_scale": 1.0}
-    text = torch.randn(1, 4, 32, generator=generator)
+    text = torch.randn(1, 4, 32, generator=generator).to(pipe._execution_device)
     return pipe(prompt_embeds=text, generator=generator, output_type="latent", **sizes, **options)[0]
