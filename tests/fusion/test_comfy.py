@@ -1,8 +1,11 @@
 """The rule for ComfyUI's spellings, on comfy-kitchen alone. tests/integrations/comfyui has its models."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._inductor.utils import run_and_get_code
 
 from qtensor import QuantizedTensor
 from qtensor.backends.reference import int_mm
@@ -79,3 +82,17 @@ def test_a_table_with_spare_tokens_is_left_to_comfy_kitchen(run):
         return ck.apply_rope1(F.linear(x, w).unflatten(2, (4, 16)).transpose(1, 2), table)
 
     assert run(heads, torch.randn(2, 5, 64), torch.randn(1, 1, 9, 8, 2, 2)) == ["none > 1"]
+
+
+@torch.no_grad()
+def test_the_rotary_frequencies_are_computed_once(graphs):
+    weight = QuantizedTensor.from_float(torch.randn(64, 64))
+
+    def run(x, positions):
+        angles = positions[:, None] / 10000 ** torch.linspace(0, 1, 32, dtype=torch.float64)
+        return F.linear(x, weight) * torch.cat([angles.cos(), angles.sin()], -1).float()
+
+    args = torch.randn(50, 64), torch.arange(50.0)
+    got, (code,) = run_and_get_code(torch.compile(run, fullgraph=True), *args)
+    torch.testing.assert_close(got, run(*args))
+    assert re.search(r"empty_strided_cpu\(\(32, \), \(1, \), torch.float64\)", code)

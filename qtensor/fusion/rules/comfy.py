@@ -9,7 +9,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from qtensor.backends.formulas import activate
 from qtensor.backends.operands import Part, Prologue
-from qtensor.compat.inductor import insert_formula
+from qtensor.compat.inductor import compute_once, insert_formula
 from qtensor.fusion.graph import (
     VIEWS,
     drop_dead_code,
@@ -40,6 +40,8 @@ def apply(graph: fx.Graph) -> None:
             node.replace_all_uses_with(insert_formula(node, formula, *node.args[:3]))
         elif name in _ROPES:
             _lower_rope(node, _ROPES[name])
+        elif node.target is aten.pow.Scalar and (value(node).dim(), value(node).dtype) == (1, torch.float64):
+            compute_once(node)  # the rotary frequencies, or each entry of the tables would take that power
     drop_dead_code(graph)
     for node in layers(graph):
         _restore_rank(node)
