@@ -50,10 +50,12 @@ def show(label, figures):
     print(f"{label!s:<34}", "  ".join(f"{name} {value:.1f}" for name, value in figures.items()), flush=True)
 
 
-def race(label, contenders, rows=0):
+def race(label, contenders, rows=0, settle=0.1):
     """`contenders` maps a name to a function and the weights to call it with."""
     runs = {name: lambda f=f, ws=ws: [f(w) is None for w in ws] for name, (f, ws) in contenders.items()}
-    times = device_microseconds(runs, 0.1 if rows > 2048 else 0.01)  # large layers settle at the power limit
+    times = device_microseconds(
+        runs, settle if rows > 2048 else 0.01
+    )  # large layers settle at the power limit
     show(label, {name: time / len(contenders[name][1]) for name, time in times.items()})
 
 
@@ -125,7 +127,7 @@ def modes():
     layouts = {mode: ConvRot(activations=mode) for mode in ("row", "block", "two_pass", "float")}
     layouts |= {"blockwise": BlockWiseINT8(), "float, unrotated": TensorWiseINT8(True, activations="float")}
     for N, K in MODE_WEIGHTS:
-        linear([1, 16, 512, 4608, 16384], N, K, **layouts)
+        linear([1, 16, 512, 4608], N, K, **layouts)
 
 
 def weight_only():

@@ -157,6 +157,7 @@ MODELS |= {
     "flux_12b": flux_12b,
     "flux2_dev": partial(flux2, heads=48),
     "qwen_image_1328": partial(qwen_image, latent=(1, 83, 83)),  # 6889 tokens
+    "ltx2_8": partial(ltx2, layers=8),  # with two blocks, a quarter of the step is outside them
     "hunyuan_540p": partial(hunyuan_video, latent=(33, 68, 120)),  # 129 frames: 67,320 tokens
     "wan_480p": partial(wan, latent=(21, 60, 104)),  # 81 frames: 32,760 tokens
     "wan_720p": partial(wan, latent=(21, 90, 160)),  # 75,600 tokens

@@ -16,11 +16,12 @@ from benchmarks import models
 from benchmarks.layers import DEVICE, KITCHEN, as_rtx, race, randn, show, weights
 from benchmarks.timing import host_microseconds, wall_seconds
 from qtensor import ConvRot
+from qtensor.model.offloading import offload_groups
 
 GPU = DEVICE == "cuda"  # a CPU gets tiny sizes, which only show that this runs
 LAYOUTS = {"int8": ConvRot(), "6 bits": ConvRot(bits=6), "4 bits": ConvRot(bits=4)}
 SHAPES = [(12288, 3072), (5120, 13824), (3072, 3072)] if GPU else [(64, 256)]
-ROWS = [1, 16, 17, 128, 512, 4608] if GPU else [1, 17]
+ROWS = [1, 16, 128, 512, 4608] if GPU else [1, 17]
 FLUX = {"double": 19, "single": 38} if GPU else {"heads": 1, "tokens": 8, "text": 8, "double": 1, "single": 1}
 
 
@@ -37,7 +38,7 @@ def layers(peers=KITCHEN):
             sets[f"ck W{bits}A8"] = [kitchen_weight(w, bits) for w in sets["bfloat16"]]
         for M in ROWS:
             run = partial(F.linear, randn(M, K), bias=bias)
-            race((M, N, K), {name: (run, ws) for name, ws in sets.items()}, M)
+            race((M, N, K), {name: (run, ws) for name, ws in sets.items()}, M, settle=0.2)
         race(
             ("decode", N, K),
             {name: (lambda w: w.qlayout.unpack(*w.parts), sets[name]) for name in [*LAYOUTS][1:]},
@@ -55,8 +56,9 @@ def rtx_path():
 
 
 def milliseconds(step):
-    wall_seconds(step, 2)
-    return 1e3 * min(wall_seconds(step, 2) for _ in range(2))
+    """The best of several, since diffusers copies the layers outside the blocks to fresh memory each step."""
+    step()
+    return 1e3 * min(wall_seconds(step, 1) for _ in range(8))
 
 
 def one_model(layout):
@@ -64,7 +66,12 @@ def one_model(layout):
     figures = {"quantize_ s": wall_seconds(partial(qtensor.quantize_, model, layout), 1)}
     figures |= {"GB": sum(p.nbytes for p in model.parameters()) / 1e9, "resident ms": milliseconds(step)}
     model.to("cpu").enable_group_offload(torch.device(DEVICE), num_blocks_per_group=1, use_stream=GPU)
-    return figures | {"streamed ms": milliseconds(step)}
+    figures["streamed ms"] = milliseconds(step)
+    for group in (group for module in model.modules() for group in offload_groups(module)):
+        group.record_stream = group.stream is not None  # as the argument of that name would
+    figures["with record_stream"] = milliseconds(step)
+    model.compile_repeated_blocks()
+    return figures | {"and compiled": milliseconds(step)}
 
 
 def whole_model():

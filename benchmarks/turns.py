@@ -41,12 +41,13 @@ def _measure(clock):
     return clock(_step)
 
 
+def _host(step):
+    return host_microseconds({"step": step}, calls=1, rounds=3)["step"] / 1e3
+
+
 def _profile(step):
-    host = (
-        host_microseconds({"step": step}, calls=1)["step"] / 1e3
-    )  # first: the profiler slows later launches
     kernels = kernel_milliseconds(step) if torch.cuda.is_available() else {}
-    return {"host_ms": host, "busy_ms": sum(kernels.values()), "kernels": kernels}
+    return {"busy_ms": sum(kernels.values()), "kernels": kernels}
 
 
 def first_call(step):
@@ -82,10 +83,14 @@ def compete(cases, args, clock=settled_milliseconds):
 def take_turns(processes, results, clock, profiled):
     for case in *results, *reversed(results):
         results[case]["turns_ms"].append(processes[case].submit(_measure, clock).result())
-    for case, figures in results.items():
+    for figures in results.values():
         figures["wall_ms"] = min(figures["turns_ms"])
-        if case[1] in profiled:
-            figures |= processes[case].submit(_measure, _profile).result()
+    chosen = [case for case in results if case[1] in profiled]
+    for case in [case for case in chosen if results[case]["wall_ms"] < 30] * 12:  # where the host can matter
+        host = processes[case].submit(_measure, _host).result()
+        results[case]["host_ms"] = min(host, results[case].get("host_ms", host))
+    for case in chosen:  # last, since the profiler slows later launches
+        results[case] |= processes[case].submit(_measure, _profile).result()
 
 
 def describe(figures):

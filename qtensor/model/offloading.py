@@ -27,12 +27,12 @@ def refuse_offloaded(model: nn.Module, modules: Container[nn.Module], action: st
 
 def refuse_emptied(model: nn.Module) -> None:
     """Raise under diffusers' offloading to disk, which leaves uninitialized memory in the parameters."""
-    groups = (group for module in model.modules() for group in _offload_groups(module))
+    groups = (group for module in model.modules() for group in offload_groups(module))
     if any(getattr(group, "_is_offloaded_to_disk", False) for group in groups):
         raise RuntimeError("the weights are offloaded to disk; do this before enabling the offloading")
 
 
-def _offload_groups(module: nn.Module) -> list[Any]:
+def offload_groups(module: nn.Module) -> list[Any]:
     hooks = getattr(vars(module).get("_diffusers_hook"), "hooks", {}).values()
     return [hook.group for hook in hooks if hasattr(hook, "group")]
 
@@ -43,7 +43,7 @@ def _offloaded_by(module: Any) -> Iterator[Tensor]:
     for hook in getattr(accelerate, "hooks", [accelerate]):
         if getattr(hook, "offload", None) is True:
             yield from _tensors(module, hook.place_submodules)
-    for group in _offload_groups(module):
+    for group in offload_groups(module):
         members = {tensor for member in group.modules for tensor in _tensors(member, True)}
         listed = {*group.parameters, *group.buffers}
         copied = group.cpu_param_dict or getattr(group, "offload_to_disk_path", None)
