@@ -217,7 +217,8 @@ def test_an_embedding_gives_the_rows_of_the_dequantized_weight(layout, device):
     w = QuantizedTensor.from_float(torch.randn(40, 128, device=device).bfloat16(), layout)
     ids = torch.randint(40, (3, 5), device=device)
     for indices in ids, ids.t().int(), ids[0, 0], ids[:0], ids[:1].expand(2, 5):
-        assert torch.equal(F.embedding(indices, w), w.dequantize()[indices.long()])
+        # On a CPU, one row is rotated with its sums in another order.
+        torch.testing.assert_close(F.embedding(indices, w), w.dequantize()[indices.long()])
     with pytest.raises(RuntimeError, match="indices"):
         F.embedding(ids.float(), w)
     for outside in (-1, 40) if device.type == "cpu" else ():
