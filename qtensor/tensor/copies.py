@@ -124,8 +124,8 @@ def embedding(w: Tensor, indices: Tensor, *gradient_options: Any) -> Any:
     if not isinstance(w, QuantizedTensor) or w.dim() != 2:
         return NotImplemented
     plain = type(w.qlayout).dequantize is Layout.dequantize and not (w.adapter or w.transposed)
-    if plain and w.scale.dim() == 2 and w.dtype in ops.DTYPES:
-        return ops.embedding(w.qdata, w.scale, indices, w.dtype, w.qlayout.rotation)[0]
+    if plain and w.parts[1].dim() == 2 and w.dtype in ops.DTYPES:
+        return ops.embedding(*w.parts, indices, w.dtype, w.qlayout.rotation)[0]
     rows = w.map_rows(lambda inner: aten.embedding.default(inner, indices))
     return NotImplemented if rows is None else rows.dequantize()
 

@@ -201,3 +201,19 @@ def test_a_part_cannot_hide_an_attribute_of_tensors():
 
     with pytest.raises(ValueError, match=r"\['data'\]: the name is taken"):
         weight(Hiding())
+
+
+@dataclass(frozen=True)
+class Renamed(qtensor.Layout):
+    """The base class's parts and `dequantize`, under other names."""
+
+    parts = ("codes", "steps")
+    rowwise = True
+
+    def quantize(self, w):
+        return qtensor.ops.quantize(w)
+
+
+def test_an_embedding_does_not_depend_on_the_names_of_the_parts():
+    w, ids = QuantizedTensor.from_float(torch.randn(8, 64), Renamed()), torch.tensor([3, 1])
+    assert torch.equal(F.embedding(ids, w), w.dequantize()[ids])
