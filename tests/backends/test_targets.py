@@ -85,6 +85,14 @@ def test_the_split_k_kernels_fit_and_use_tensor_cores(arch, transposed):
         assert "mma" in first and "cp.async" in first
 
 
+@pytest.mark.parametrize(("rows", "split"), [(32, False), (33, True), (77, True), (129, False)])
+def test_which_rows_are_split_along_k(rows, split):
+    x = Codes(empty(rows, 1, 3088), empty(rows, 1, 0, dtype=torch.float32))
+    weight = empty(1000, 3088, dtype=torch.int8), empty(1000, 1, dtype=torch.float32)
+    launches = hopper.works(Plan(Card(CPU, 90, 132)), x, [Product(*weight, empty(rows, 1000))], Epilogue())
+    assert (launches[0].kernel is split_gemm.partial_kernel) == split
+
+
 def strips_launches(mode, share):
     rows, processors = 16 * share * 4, 4
     product = Product(empty(rows, K, dtype=torch.int8), empty(rows, 1, dtype=torch.float32), empty(M, rows))

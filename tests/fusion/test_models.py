@@ -143,7 +143,7 @@ def test_what_folds_into_8_bit_attention(name, device, graphs):
         for block in model.modules():
             if type(block).__name__.endswith("TransformerBlock"):
                 block.compile(fullgraph=True, backend=passes_only, dynamic=name == "qwen_image")
-        assert error(step(), expected) < 0.005
+        assert error(step(), expected) < (0.005 if device.type == "cuda" else 0.003)
     assert {op for graph in graphs for op in graph} == ATTENTION[name]
 
 
