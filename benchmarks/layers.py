@@ -53,9 +53,8 @@ def show(label, figures):
 def race(label, contenders, rows=0, settle=0.1):
     """`contenders` maps a name to a function and the weights to call it with."""
     runs = {name: lambda f=f, ws=ws: [f(w) is None for w in ws] for name, (f, ws) in contenders.items()}
-    times = device_microseconds(
-        runs, settle if rows > 2048 else 0.01
-    )  # large layers settle at the power limit
+    seconds = settle if rows > 2048 else 0.01  # large layers settle at the power limit
+    times = device_microseconds(runs, seconds)
     show(label, {name: time / len(contenders[name][1]) for name, time in times.items()})
 
 

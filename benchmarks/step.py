@@ -35,10 +35,6 @@ def kitchen_on_qtensor(model):
 FAST = {"qtensor_fast": partial(qtensor.quantize_, attention="fast")}
 CONTENDERS = {"bf16": id, "qtensor": qtensor.quantize_, **FAST, **peers.PEERS, **peers.WITH_ATTENTION}
 VARIANTS = {variant.__name__: variant for variant in (unfused, accurate, kitchen_on_qtensor)}
-VARIANTS |= {
-    f"fast_{bits}_bits": partial(qtensor.quantize_, layout=qtensor.ConvRot(bits=bits), attention="fast")
-    for bits in (4, 6)
-}
 GPU = torch.cuda.is_available()
 
 

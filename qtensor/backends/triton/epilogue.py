@@ -40,20 +40,6 @@ def end() -> None:
 
 
 @triton.jit
-def prefetch(ptr: tl.tensor, stride: tl.tensor, first: tl.tensor, stop: tl.tensor, K: tl.tensor) -> None:
-    """Send some rows to L2. Unlike a load, that is safe before the previous kernel has ended."""
-    rows = first + tl.arange(0, 128)  # one for each thread, so that none is asked for twice
-    tl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; } // $0",
-        "=r,l,r",
-        [ptr + rows.to(tl.int64) * stride, tl.where(rows < stop, K // 16 * 16, 0)],
-        tl.int32,
-        is_pure=False,
-        pack=1,
-    )
-
-
-@triton.jit
 def locate(
     tile: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor, group: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:

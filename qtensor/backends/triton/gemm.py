@@ -24,7 +24,6 @@ from qtensor.backends.triton.epilogue import (
     load_columns,
     load_tokens,
     locate,
-    prefetch,
 )
 from qtensor.backends.triton.launch import Launch, scales
 from qtensor.backends.triton.tiles import PORTABLE, ROCM, Tile
@@ -55,6 +54,20 @@ def _zeros(x_ptr: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> tl
 def _upright(acc: tl.tensor) -> tl.tensor:
     """The sums of `_dot` as fp32 (rows, columns), which undoes its transposition."""
     return acc.to(tl.float32) if acc.dtype == tl.int32 else tl.trans(acc)
+
+
+@triton.jit
+def _prefetch(ptr: tl.tensor, stride: tl.tensor, first: tl.tensor, stop: tl.tensor, K: tl.tensor) -> None:
+    """Send some rows to L2. Unlike a load, that is safe before the previous kernel has ended."""
+    rows = first + tl.arange(0, 128)  # one for each thread, so that none is asked for twice
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; } // $0",
+        "=r,l,r",
+        [ptr + rows.to(tl.int64) * stride, tl.where(rows < stop, K // 16 * 16, 0)],
+        tl.int32,
+        is_pure=False,
+        pack=1,
+    )
 
 
 @triton.jit
@@ -128,7 +141,7 @@ def gemm_kernel(
     x_ptrs = x_ptr + x_rows[:, None] * K + ks
     w_ptrs = w[0] + w_rows[:, None] * w_stride + ks.to(tl.int64) * w[2]
     if PREFETCH and tile_m == 0:
-        prefetch(w[0], w_stride, tile_n * BLOCK_N, min((tile_n + 1) * BLOCK_N, N), K)
+        _prefetch(w[0], w_stride, tile_n * BLOCK_N, min((tile_n + 1) * BLOCK_N, N), K)
     if role is not None:
         begin(role)
 

@@ -11,14 +11,7 @@ from qtensor.backends.operands import Codes, Epilogue, PackedProduct
 from qtensor.backends.plan import Card, Plan
 from qtensor.backends.triton import decoding
 from qtensor.backends.triton.decoding import BLOCK, decode, load_blocks, load_levels
-from qtensor.backends.triton.epilogue import (
-    SERIAL,
-    begin,
-    end,
-    ending_arguments,
-    load_columns,
-    store_tile,
-)
+from qtensor.backends.triton.epilogue import SERIAL, begin, end, ending_arguments, load_columns, store_tile
 from qtensor.backends.triton.launch import Launch
 from qtensor.backends.triton.schedule import role_of
 

@@ -11,7 +11,7 @@ from torch import fx
 
 from qtensor import ops
 from qtensor.fusion.graph import has_dense_rows, insert
-from qtensor.fusion.heads import SWAP, fix_head_counts, match_heads, plain
+from qtensor.fusion.heads import SWAP, Recipe, fix_head_counts, match_heads, plain
 from qtensor.fusion.patterns import is_private
 
 aten = torch.ops.aten
@@ -24,23 +24,27 @@ def apply(graph: fx.Graph) -> None:
 
 
 def _fold(node: Any) -> None:
-    inputs = node.args[:3]
-    recipes = [match_heads(x, "BHTD") if is_private({x}, {node}) else None for x in inputs]
-    if (values := recipes[2]) and (values.rotations() or values.runs[0].norm[0] != "none"):
-        recipes[2] = None
+    q, k, v = node.args[:3]
+    queries, keys, values = (match_heads(x, "BHTD") if is_private({x}, {node}) else None for x in (q, k, v))
+    if values and (values.rotations() or values.runs[0].norm[0] != "none"):
+        values = None
     with node.graph.inserting_before(node):
-        for i, recipe in enumerate(recipes[:2]):
-            if recipe and (i == 1 or recipe.runs[0].norm[0] == "across_heads"):
-                made = insert(
-                    operator.getitem, insert(ops.rotary, *recipe.insert(inputs[i], "BHTD"), False), 0
-                )
-                node.update_arg(i, insert(aten.permute.default, made, SWAP))
-                recipes[i] = None
-        if recipes[0] or recipes[2]:
-            q, v = ((recipes[i] or plain(node.args[i], "BHTD")).insert(inputs[i], "BHTD") for i in (0, 2))
-            tensors = [_dense(x) if i % 4 > 1 else x for i, x in enumerate(q[0])]
-            args = tensors, *q[1:], node.args[1], v[0][::4], *node.args[3:]
+        if queries and queries.runs[0].norm[0] == "across_heads":
+            node.update_arg(0, _by_rotary_op(queries, q))
+            queries = None
+        if keys:
+            node.update_arg(1, _by_rotary_op(keys, k))
+        if queries or values:
+            tensors, *style = (queries or plain(node.args[0], "BHTD")).insert(q, "BHTD")
+            runs_of_v = (values or plain(v, "BHTD")).insert(v, "BHTD")[0][::4]
+            tensors = [_dense(x) if i % 4 > 1 else x for i, x in enumerate(tensors)]
+            args = tensors, *style, node.args[1], runs_of_v, *node.args[3:]
             node.replace_all_uses_with(insert(ops.fused_attention_op, *args))
+
+
+def _by_rotary_op(recipe: Recipe, like: fx.Node) -> fx.Node:
+    made = insert(operator.getitem, insert(ops.rotary, *recipe.insert(like, "BHTD"), False), 0)
+    return insert(aten.permute.default, made, SWAP)
 
 
 def _dense(table: Any) -> Any:
